@@ -179,6 +179,16 @@ def test_a_stopped_run_resumes_to_the_same_weights(model, tmp_path, monkeypatch,
     assert len(updates) == 5  # nothing was done twice
 
 
+def test_a_finished_run_goes_on_for_more_epochs(model, tmp_path):
+    def run(name, epochs):
+        config = small_config(model, tmp_path / name)
+        config.num_train_epochs = epochs
+        return train_small("sft", config, resume=True)
+
+    short, longer, whole = run("run", 1), run("run", 2), run("whole", 2)
+    assert (longer.steps, longer.policy_digest) == (2 * short.steps, whole.policy_digest)
+
+
 def test_exported_episodes_train_from_the_command_line(model, tmp_path):
     def cli(*arguments):
         result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)

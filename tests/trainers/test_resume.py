@@ -13,14 +13,19 @@ from support.training import (
     prompt_recipe,
     run_cli,
     sandbox_recipe,
+    train_metrics,
     train_quietly,
 )
 
 from patchgym import InputError, PatchgymError, Task, load_recipe, train_recipe
+from patchgym.evaluation.gate import gate_run
 from patchgym.evaluation.verify import verify
-from patchgym.runs.folder import RunFolder
+from patchgym.runs.folder import RunFolder, file_digests
 from patchgym.tasks.store import TaskFile, write_tasks
 from patchgym.tasks.workbench import Workbench
+from patchgym.trainers.export import export_run
+from patchgym.trainers.run import Run
+from patchgym.viewer.feed import Feed
 
 LONG = {"train.steps": 10, "train.checkpoint_every": 2, "data.eval_fraction": 0.3, "eval.every": 3}
 OVERLAP = {"deterministic": False, "train.max_staleness": 2}
@@ -173,6 +178,66 @@ def test_resume_names_what_changed(tmp_path):
     tiny_model(model, seed=1)
     with pytest.raises(InputError, match="model changed"):
         resume(recipe, out)
+
+
+def test_a_lengthened_run_is_the_run_that_was_long_from_the_start(tmp_path, model, monkeypatch):
+    recipe, out = prompt_recipe(tmp_path, model, {"train.steps": 2}), tmp_path / "run"
+    longer = {"train.steps": 4}
+    whole = resume(recipe, tmp_path / "whole", **longer)
+    resume(recipe, out)
+    published = verify(out).head
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Run, "checkpoint_if_due", lambda run: 1 / 0)
+        resume(recipe, out, **longer)
+    assert not (out / "model").exists() and not verify(out).problems
+
+    assert resume(recipe, out, **longer).policy_digest == whole.policy_digest
+    assert all(check.passed for check in gate_run(out))
+    assert published in RunFolder(out).walk("events").hashes
+    [change] = RunFolder(out).events("recipe_changed")
+    assert (change["step"], change["changes"]) == (2, {"train.steps": [2, 4]})
+    assert Feed(out).overview()["recipe"]["train"]["steps"] == 4
+    assert export_run(out, tmp_path / "export")["steps"] == 4
+    assert file_digests(whole.model_path).items() <= file_digests(tmp_path / "export").items()
+    with pytest.raises(InputError, match="has taken 4 steps, and the recipe ends after 2"):
+        resume(recipe, out)
+    shutil.rmtree(out / "checkpoints")
+    with pytest.raises(InputError, match="no checkpoint of a step"):
+        resume(recipe, out, **{"train.steps": 6})
+    assert (out / "model").is_dir()
+
+
+def test_a_decaying_schedule_is_laid_over_the_new_length(tmp_path, model, caplog):
+    recipe = prompt_recipe(tmp_path, model, {"train.steps": 2, "optimizer.schedule": "linear"})
+    out = resume(recipe, tmp_path / "run").run_path
+    resume(recipe, out, **{"train.steps": 5})
+    rates = [step["learning_rate"] for step in train_metrics(out)]
+    assert rates == pytest.approx([0.01, 0.005, 0.006, 0.004, 0.002])
+    assert "the learning rate jumps" in caplog.text
+
+
+def test_the_advised_remedies_are_accepted_and_recorded(tmp_path, model, caplog):
+    recipe, out = prompt_recipe(tmp_path, model, {"train.steps": 1}), tmp_path / "run"
+    remedies = {
+        "budgets.calls": 1,
+        "budgets.context": 500,
+        "model.dtype": "bfloat16",
+        "optimizer.learning_rate": 1e-3,
+        "optimizer.warmup_steps": 1,
+        "sampler.cache_tokens": 4096,
+        "sandbox.limits.command_s": 500,
+        "train.max_logprob_gap": 0.25,
+    }
+    resume(recipe, out)
+    resume(recipe, out, **remedies)
+    assert "train.max_logprob_gap: no effect, because" in caplog.text
+    remedies["train.steps"] = 2
+    resume(recipe, out, **remedies)
+    [change] = RunFolder(out).events("recipe_changed")
+    assert {key: new for key, (_, new) in change["changes"].items()} == remedies
+    assert [step["learning_rate"] for step in train_metrics(out)] == [1e-2, 1e-3]
+    assert "earlier scores may not compare" in caplog.text
+    assert not verify(out).problems
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, model):

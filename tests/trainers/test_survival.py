@@ -77,6 +77,9 @@ def test_an_overflow_stops_the_run_and_keeps_its_checkpoints(tmp_path, recipe, c
         resume(recipe, tmp_path, changes)
     assert checkpoints_of(tmp_path) == ["000000-step-1"]
     assert not verify(tmp_path).problems
+    shutil.rmtree(tmp_path / "checkpoints/000000-step-1")  # as the message advises
+    assert resume(recipe, tmp_path, changes | {"optimizer.learning_rate": 1e-3}).steps == 3
+    assert not verify(tmp_path).problems
 
 
 @pytest.mark.full

@@ -34,7 +34,7 @@ def episode_tables(recipe: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[
 
 def stored_tables(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
     """The same from a run folder, which may not load code, or open this machine to a sandbox."""
-    tables = episode_tables(RunFolder(path).recipe, flags)
+    tables = episode_tables(RunFolder(path).latest_recipe(), flags)
     doubtful = list(_REACH_OUTSIDE)
     for kind in _PLUGINS:
         name = str(_value(tables, kind, "name")).lower()

@@ -152,8 +152,11 @@ class Learner:
         proof = {"shapes": self._shapes(), "checksum": self._digest(whole_state=True)}
         (folder / _STATE_FILE).write_text(self._progress.model_copy(update=proof).model_dump_json())
 
-    def load(self, folder: Path) -> None:
-        """Go on from a checkpoint of any number of ranks, with its optimiser and schedule."""
+    def load(self, folder: Path, *, keep_schedule: bool = False) -> None:
+        """Go on from a checkpoint of any number of ranks, with its optimiser and schedule.
+
+        With `keep_schedule`, the optimiser's settings and the length stay those given to `begin`.
+        """
         try:
             progress = _Progress.model_validate_json((folder / _STATE_FILE).read_bytes())
         except (OSError, ValueError):
@@ -163,6 +166,8 @@ class Learner:
                 f"the checkpoint {folder} holds other weights than this learner trains. "
                 "Use the model and the LoRA settings that it was written with"
             )
+        if keep_schedule:
+            progress.optimizer, progress.steps = self._progress.optimizer, self._progress.steps
         self._pending.clear()
         self._crew.call(Worker.begin, progress.optimizer, progress.done)
         self._crew.call(Worker.keep_reference, progress.has_reference)

@@ -9,12 +9,23 @@ def differences(
     before: Mapping[str, Any], now: Mapping[str, Any], ignore: tuple[str, ...] = ()
 ) -> list[str]:
     """One phrase for each key. `ignore` names keys, such as `model.threads`, or whole tables."""
-    old, new = dict(_flat(before)), dict(_flat(now))
     return [
-        f"{key} was {json.dumps(old.get(key))} and is now {json.dumps(new.get(key))}"
-        for key in sorted(old | new)
-        if old.get(key) != new.get(key) and not any(f"{key}.".startswith(f"{i}.") for i in ignore)
+        f"{key} was {json.dumps(old)} and is now {json.dumps(new)}"
+        for key, (old, new) in changed_keys(before, now).items()
+        if not within(key, ignore)
     ]
+
+
+def changed_keys(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The old and the new value, by dotted key."""
+    old, new = dict(_flat(before)), dict(_flat(now))
+    pairs = {key: (old.get(key), new.get(key)) for key in sorted(old | new)}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def within(key: str, names: tuple[str, ...]) -> bool:
+    """Whether the key is one of these, or lies in a table that is."""
+    return any(f"{key}.".startswith(f"{name}.") for name in names)
 
 
 def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -59,6 +59,14 @@ class RunFolder:
             return [row for row in rows if row.get("kind") not in ("commit", "rewound")]
         return [row for row in rows if row.get("kind") == kind]
 
+    def latest_recipe(self) -> dict[str, Any]:
+        """`recipe`, as resumes have changed it."""
+        for event in self.events("recipe_changed")[-1:]:
+            if not isinstance(event.get("recipe"), dict):
+                raise self._damaged("events", event["n"])
+            return dict(event["recipe"])
+        return self.recipe
+
     def metric_rows(self) -> list[Row]:
         return list(self._live("metrics"))
 

@@ -28,7 +28,13 @@ from patchgym.trainers.order import hint_of, planned_steps
 from patchgym.trainers.preflight import preflight
 from patchgym.trainers.recipe import Recipe
 from patchgym.trainers.remedies import with_remedies
-from patchgym.trainers.resume import as_stored, refuse_changes, refuse_other_environments
+from patchgym.trainers.resume import (
+    as_stored,
+    refuse_changes,
+    refuse_lost_steps,
+    refuse_other_environments,
+    warn_of_idle_changes,
+)
 from patchgym.trainers.run import Run, TrainResult
 from patchgym.trainers.stopping import run_to_end
 from patchgym.trainers.supervised import SupervisedTrainer
@@ -68,8 +74,8 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
         tasks = _stored_tasks(recipe, folder) or open_tasks(recipe, chat, scratch)
         if not folder:
             _refuse_other_tasks(out / "tasks.jsonl", tasks)
-        hint = hint_of(tasks, recipe)
-        _announce(recipe, out, planned_steps(recipe, tasks), hint)
+        hint, steps = hint_of(tasks, recipe), planned_steps(recipe, tasks)
+        _announce(recipe, out, steps, hint)
         facts: dict[str, Any] = {
             "algorithm": recipe.algorithm,
             "model": recipe.model.name,
@@ -81,7 +87,10 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
             refuse_changes(folder, facts)
             if newest := checkpoints.newest(folder):
                 saved, state, commit = newest[0], newest[1].state, as_commit(newest[1].commit)
-            if checkpoints.is_final(folder, state) and rank_count() == 1:  # others await orders
+            refuse_lost_steps(folder, steps, state.step)
+            finished = state.step == steps and checkpoints.is_final(folder, state)
+            if finished and rank_count() == 1:  # others await orders
+                warn_of_idle_changes(folder, recipe)
                 return TrainResult.of(folder, state, hint)
 
         trainer: SyncTrainer | SupervisedTrainer

@@ -151,10 +151,11 @@ class Recipe(EpisodeSettings):
         return self.model_copy(update={"model": self.model.model_copy(update=changes)})
 
     @classmethod
-    def stored_in(cls, folder: RunFolder) -> Self:
+    def stored_in(cls, folder: RunFolder, *, first: bool = False) -> Self:
+        """The run's latest recipe, or the one that it began with."""
         if folder.kind != "train":
             raise InputError(f"{folder.path} holds an evaluation; name a training run")
-        return cls.check(folder.recipe, str(folder.path / "run.json"))
+        return cls.check(folder.recipe if first else folder.latest_recipe(), str(folder.path))
 
     @model_validator(mode="after")
     def _refuse_what_cannot_be_honoured(self) -> Self:

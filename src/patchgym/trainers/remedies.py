@@ -6,14 +6,13 @@ from contextlib import contextmanager
 from patchgym.errors import FaultError, InputError, is_out_of_memory
 
 _MEMORY = (
-    "Memory ran out. Lower learner.micro_batch_tokens, sampler.cache_tokens or sampler.max_calls, "
-    "or set model.gradient_checkpointing = true; --resume accepts these changes. A smaller model "
-    "or budgets.context needs a new run"
+    "Memory ran out. Lower learner.micro_batch_tokens, sampler.cache_tokens, sampler.max_calls or "
+    "budgets.context, or set model.gradient_checkpointing = true; --resume accepts these changes. "
+    "A smaller model needs a new run"
 )
 _DIVERGED = (
-    "The numbers have overflowed, and a resume would repeat that. Start a new run with a lower "
-    "optimizer.learning_rate or a wider model.dtype. To start it from an earlier step, delete "
-    "the later checkpoints, and name the output of `patchgym export` as the model"
+    "The numbers have overflowed. Delete the newest checkpoint, whose weights may be the cause, "
+    "and add --resume with a lower optimizer.learning_rate or a wider model.dtype"
 )
 _SAMPLER = "Check that the sampler runs and can be reached, then add --resume"
 

@@ -1,37 +1,89 @@
-"""A run resumes only as what it was: the same recipe, tasks and model."""
+"""What a resume may change in a run, and what would make it another run."""
 
+import logging
+from operator import attrgetter
 from typing import Any
 
 from patchgym.errors import InputError
-from patchgym.runs.changes import differences
+from patchgym.runs.changes import changed_keys, differences, within
 from patchgym.runs.folder import RunFolder
+from patchgym.runs.writer import RunWriter
 from patchgym.trainers.recipe import Recipe
 
-# Where the work is done and how it is watched, not what it computes. Data is compared by digest.
-_MAY_CHANGE = (
-    "cluster", "learner", "logging", "rollout", "model.gradient_checkpointing",
-    "tasks.path", "tasks.allow_changed_environments", "data.path", "data.eval_path",
-    "sandbox.hosts", "sandbox.capacity", "sandbox.max_acquire_failures",
-    "sampler.urls", "sampler.python", "sampler.folder", "sampler.devices", "sampler.gpu_memory",
-    "sampler.bucket_mb", "sampler.replicas", "sampler.tensor_parallel", "sampler.colocated",
-    "sampler.arguments", "sampler.cache_tokens", "sampler.max_calls", "sampler.chunk_tokens",
-    "train.checkpoint_every", "train.keep_checkpoints", "train.max_logprob_gap",
+log = logging.getLogger(__name__)
+
+# Where the work is done and how it is watched. Data is compared by digest.
+_PLACES = (
+    "cluster", "learner", "logging", "rollout", "sampler", "sandbox",
+    "model.device", "model.dtype", "model.threads", "model.gradient_checkpointing",
+    "agent.mounts", "agent.program", "agent.in_image", "data.path", "data.eval_path",
+    "tasks.path", "tasks.allow_changed_environments", "tasks.require_controls",
+    "train.checkpoint_every", "train.keep_checkpoints", "train.max_logprob_gap", "eval.every",
 )  # fmt: skip
+_LENGTH = ("train.steps", "train.epochs")
+_SCHEDULE = ("optimizer.schedule", "optimizer.warmup_steps")
+_LIMITS = ("budgets", "sandbox.limits", "sandbox.ttl_s")
+# A lower rate is the remedy for an overflow. A higher one is another experiment.
+_MAY_FALL = ("optimizer.learning_rate", "warm_start.optimizer.learning_rate")
 
 
 def as_stored(recipe: Recipe, folder: RunFolder) -> Recipe:
-    """The recipe with the run's own dtype, device and threads. Refuses any other difference."""
-    stored = Recipe.stored_in(folder)
+    """The recipe, with the run's own hardware where it names none. Refuses an unsafe change."""
+    first, last = Recipe.stored_in(folder, first=True), Recipe.stored_in(folder)
+    # A GPU is looked for again, as this machine may have none.
+    kept = ("dtype", "threads", "device") if last.model.device == "cpu" else ("dtype", "threads")
     chosen = {
-        key: getattr(stored.model, key)
-        for key in ("dtype", "device", "threads")
+        key: getattr(last.model, key)
+        for key in kept
         if getattr(recipe.model, key) in ("auto", None)
     }
     recipe = recipe.with_model(**chosen)
-    before, now = (each.model_dump(mode="json") for each in (stored, recipe))
-    if changes := differences(before, now, ignore=_MAY_CHANGE):
+    fallen = [key for key in _MAY_FALL if attrgetter(key)(recipe) < attrgetter(key)(first)]
+    safe = (*_PLACES, *_LENGTH, *_SCHEDULE, *_LIMITS, *fallen)
+    if changes := differences(_table(first), _table(recipe), ignore=safe):
         raise _changed(folder, "recipe", "; ".join(changes))
     return recipe
+
+
+def refuse_lost_steps(folder: RunFolder, planned: int, taken: int) -> None:
+    """`taken` is the step of the newest checkpoint."""
+    ended_later = any(event["steps"] for event in folder.events("finished"))
+    if not taken and ended_later and folder.model_path.exists():
+        raise InputError(
+            f"cannot resume {folder.path}: it has no checkpoint of a step. Name it as the model "
+            f"of a new run, or delete {folder.model_path} to start this one again"
+        )
+    if planned < taken:
+        raise InputError(
+            f"cannot resume {folder.path}: it has taken {taken} steps, and the recipe ends after "
+            f"{planned}. Set train.steps to {taken} or more, or raise train.epochs"
+        )
+
+
+def record_changes(folder: RunWriter, recipe: Recipe, step: int) -> None:
+    """Put what differs from the recipe of the steps so far into the evidence, and tell of it."""
+    before, now = _table(Recipe.stored_in(folder)), _table(recipe)
+    if not (changes := changed_keys(before, now)):
+        return
+    folder.event("recipe_changed", step=step, changes=changes, recipe=now)
+    log.info("after step %d: %s", step, "; ".join(differences(before, now)))
+    if step and recipe.optimizer.schedule != "constant" and changes.keys() & set(_LENGTH):
+        log.warning(
+            "the %s schedule is laid over the new length, so the learning rate jumps to where a "
+            "run of that length would have it",
+            recipe.optimizer.schedule,
+        )
+    if recipe.is_rl and any(within(key, _LIMITS) for key in changes):
+        log.warning("episodes have other limits from here on, so earlier scores may not compare")
+
+
+def warn_of_idle_changes(folder: RunFolder, recipe: Recipe) -> None:
+    if changes := changed_keys(_table(Recipe.stored_in(folder)), _table(recipe)):
+        log.warning(
+            "%s: no effect, because %s is finished; raise train.steps or train.epochs to go on",
+            ", ".join(changes),
+            folder.path,
+        )
 
 
 def refuse_changes(folder: RunFolder, facts: dict[str, Any]) -> None:
@@ -52,6 +104,10 @@ def refuse_other_environments(folder: RunFolder, digests: dict[str, str]) -> Non
                     f" changed: its digest was {before} and is now {now}. Restore its Python, "
                     "packages or image, or set tasks.allow_changed_environments = true"
                 )
+
+
+def _table(recipe: Recipe) -> dict[str, Any]:
+    return recipe.model_dump(mode="json")
 
 
 def _changed(folder: RunFolder, what: str, difference: str) -> InputError:

@@ -19,6 +19,9 @@ from patchgym.trainers.checkpoints import State
 from patchgym.trainers.display import Display
 from patchgym.trainers.order import TaskOrder, held_out, planned_steps, positions_of
 from patchgym.trainers.recipe import Recipe
+from patchgym.trainers.resume import record_changes
+
+_MODEL_DRAFT = ".model"
 
 
 @dataclass(frozen=True)
@@ -74,12 +77,14 @@ class Run:
             self.state.policy_digest = self.learner.digest()
             self.folder.event("started", **facts, policy_digest=self.state.policy_digest)
         else:
-            self.learner.load(saved / "learner")
+            self.learner.load(saved / "learner", keep_schedule=True)
             if self.learner.digest() != self.state.policy_digest:
                 raise InputError(f"{saved} does not load to the policy that it saved; delete it")
             checkpoints.set_aside_later(self.folder, saved)
             environments = facts.get("environments", {})
             self.folder.event("resumed", step=self.state.step, environments=environments)
+        record_changes(self.folder, self.recipe, self.state.step)
+        self._drop_model()  # of an earlier end, which would pass for that of the steps to come
         self._saved = self.state.model_copy(deep=True)
 
     def record(self, phase: str, step: int, total: int, values: Mapping[str, float]) -> None:
@@ -140,9 +145,7 @@ class Run:
 
     def finish(self) -> None:
         self.checkpoint()
-        draft, final = self.folder.path / ".model", self.folder.model_path
-        for folder in (draft, final):
-            shutil.rmtree(folder, ignore_errors=True)
+        draft, final = self.folder.path / _MODEL_DRAFT, self.folder.model_path
         with writing(final):
             self.learner.export(draft)
             move_into_place(draft, final)
@@ -157,6 +160,12 @@ class Run:
     def saved_step(self) -> int:
         """Where a resume would go on."""
         return self._saved.step
+
+    def _drop_model(self) -> None:
+        hidden = self.folder.path / _MODEL_DRAFT
+        shutil.rmtree(hidden, ignore_errors=True)
+        if self.folder.model_path.exists():  # out of sight first, so that no half of it is seen
+            shutil.rmtree(self.folder.model_path.rename(hidden))
 
     def _save(self) -> None:
         if self.state != self._saved:

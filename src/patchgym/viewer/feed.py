@@ -42,7 +42,7 @@ class Feed:
         return {
             "name": run.path.resolve().name,
             "kind": run.kind,
-            "recipe": run.recipe,
+            "recipe": run.latest_recipe(),
             "stamp": stamp,
             "events": [{k: v for k, v in row.items() if k not in _BULKY} for row in run.events()],
             "metrics": [[row["phase"], row["step"], row["values"]] for row in run.metric_rows()],
