@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from safetensors.torch import save_file
 from torch import Tensor
 
 from patchgym.errors import InputError
@@ -21,6 +20,7 @@ from patchgym.models.loading import (
     load_tokenizer,
 )
 from patchgym.models.lora import write_adapter
+from patchgym.models.saving import save_tensors
 from patchgym.models.sources import resolve_source
 from patchgym.models.stored import INDEX, StoredWeights
 
@@ -54,7 +54,7 @@ class LearnerWeights:
         folder.mkdir(parents=True, exist_ok=True)
         load_tokenizer(self._settings).save_pretrained(folder)
         if head := self._exact("value_head."):
-            save_file({name: tensor.cpu() for name, tensor in head.items()}, folder / VALUE_HEAD)
+            save_tensors({name: tensor.cpu() for name, tensor in head.items()}, folder / VALUE_HEAD)
         if self.is_adapter and not merge:
             self.save_adapter(folder)
         else:
@@ -98,9 +98,7 @@ class LearnerWeights:
         size = 0
         for number, group in enumerate(_grouped(tensors, _FILE_BYTES), 1):
             file = f"model-{number:05}.safetensors"
-            save_file(
-                {n: t.contiguous() for n, t in group.items()}, folder / file, {"format": "pt"}
-            )
+            save_tensors({n: t.contiguous() for n, t in group.items()}, folder / file)
             files |= dict.fromkeys(group, file)
             size += sum(tensor.nbytes for tensor in group.values())
         index = {"metadata": {"total_size": size}, "weight_map": files}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -15,6 +15,7 @@ from patchgym.errors import InputError
 from patchgym.models.families import Family, text_name
 from patchgym.models.linear import Linear
 from patchgym.models.loading import loading
+from patchgym.models.saving import save_tensors
 from patchgym.models.settings import LoraSettings
 from patchgym.models.shards import assign, local, local_rows
 from patchgym.models.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
@@ -126,7 +127,7 @@ def read_adapter(folder: Path, model: nn.Module) -> Adapter:
 def write_adapter(folder: Path, adapter: Adapter, model: nn.Module, source: Source) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     tensors = {f"{_PREFIX}{name}.weight": value.cpu() for name, value in adapter.weights.items()}
-    save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+    save_tensors(tensors, folder / ADAPTER_WEIGHTS)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

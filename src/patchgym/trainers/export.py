@@ -31,7 +31,7 @@ def export_run(run: Path, out: Path, *, merge: bool = False) -> dict[str, Any]:
     try:
         with writing(out, "Make room, or name another folder"):
             if checkpoints.is_final(folder, state) and not merge:
-                shutil.copytree(folder.model_path, draft)
+                shutil.copytree(folder.model_path, draft, copy_function=shutil.copyfile)
             else:
                 _learner_of(folder, recipe, saved).export(draft, merge=merge)
             (draft / TRAINED_IN).write_text(str(folder.path.resolve()))

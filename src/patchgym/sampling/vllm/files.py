@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from patchgym.models.families import checkpoint_name, checkpoint_tensors
+from patchgym.models.saving import save_tensors
 from patchgym.models.sources import ADAPTER_WEIGHTS
 
 
@@ -14,7 +15,7 @@ def rename_adapter(folder: Path, multimodal: bool) -> None:
     if multimodal:
         path = folder / ADAPTER_WEIGHTS
         tensors = {checkpoint_name(name, True): t.clone() for name, t in load_file(path).items()}
-        save_file(tensors, path)
+        save_tensors(tensors, path)
 
 
 def write_next_bucket(
@@ -29,5 +30,5 @@ def write_next_bucket(
         # vLLM keeps some vectors, such as a delta net's decay rates, in float32.
         wanted = getattr(torch, dtype) if tensor.ndim > 1 else tensor.dtype
         tensors[name] = tensor.to("cpu", wanted, copy=True, memory_format=torch.contiguous_format)
-    save_file(tensors, path)
+    save_tensors(tensors, path)
     return True
