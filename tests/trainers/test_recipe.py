@@ -120,10 +120,28 @@ def test_a_flag_replaces_a_key_in_any_spelling(tmp_path):
     assert load(tmp_path, RECIPE + "batch_size = 3", "train.Batch-Size=2").train.batch_size == 2
 
 
-def test_a_dry_run_names_the_files_that_are_missing(tmp_path):
-    recipe = load(tmp_path, RECIPE, "model.name=./gone", "chat.template=gone.jinja")
-    missing = [note.split()[0] for note in plan(recipe, None)[0]["notes"] if "exist" in note]
-    assert missing == ["tâches.jsonl", "gone.jinja", "./gone"]
+def test_a_dry_run_names_the_tasks_that_are_yet_to_come(tmp_path):
+    assert plan(load(tmp_path, RECIPE), None)[0]["notes"] == ["tâches.jsonl does not exist yet"]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["model.name=./gone"],
+        ["chat.template=./gone"],
+        ["agent.name=command", "agent.command=run", 'agent.mounts=["./gone"]'],
+        ["agent.name=codex", "agent.program=./gone"],
+        ["agent.name=mini-swe-agent", "agent.program=./gone"],
+        ['rewards=[{name = "model", path = "./gone"}]'],
+        ["sampler.name=vllm", "sampler.folder=./gone"],
+        ["sampler.name=vllm", "sampler.python=./gone"],
+    ],
+    ids=lambda overrides: overrides[-1].partition("=")[0],
+)
+def test_a_dry_run_refuses_any_other_path_that_is_missing(tmp_path, overrides):
+    recipe = load(tmp_path, RECIPE, *overrides)
+    with pytest.raises(InputError, match="gone"):
+        plan(recipe, None)
 
 
 def test_a_dry_run_estimates_memory_only_where_the_config_is_at_hand(tmp_path, model):

@@ -1,12 +1,16 @@
 """What `train --dry-run` says: the recipe as it was understood, and the memory that it needs."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from patchgym import plugins
+from patchgym.errors import InputError
 from patchgym.models.memory import estimate_memory
+from patchgym.models.settings import ModelSettings
+from patchgym.models.sources import resolve_source
 from patchgym.trainers.cluster import ranks_of
 from patchgym.trainers.display import summary
 from patchgym.trainers.recipe import Recipe
@@ -16,6 +20,7 @@ _DATA_SUFFIXES = (".json", ".jsonl", ".csv", ".parquet")
 
 def plan(recipe: Recipe, out: Path | None) -> tuple[dict[str, Any], str]:
     """As data, and as text. It needs no GPU, and downloads nothing."""
+    _check_paths(recipe)
     mesh, ranks = recipe.learner.mesh, ranks_of(recipe)
     if ranks == 1 and not recipe.cluster.ray:  # torchrun will start as many as the mesh needs
         ranks = mesh.replicate * (mesh.shard or 1)
@@ -44,9 +49,32 @@ def plan(recipe: Recipe, out: Path | None) -> tuple[dict[str, Any], str]:
     return result, "\n".join([*lines, "The recipe is valid."])
 
 
+def _check_paths(recipe: Recipe) -> None:
+    """Refuse a path that the run would refuse. For its tasks and data, see `_notes`."""
+    resolve_source(recipe.model)
+    if (template := recipe.chat.template) and not os.path.isfile(template):
+        raise InputError(f"chat.template: there is no file at {template}; name a Jinja file")
+    if not recipe.is_rl:
+        return
+    if recipe.agent.name.lower() in plugins.BUILT_IN["agent"]:
+        plugins.build("agent", recipe.agent)  # it looks for its program and its mounts
+    for reward in recipe.rewards:
+        if reward.function is None and reward.name.lower() == "model":
+            path = getattr(plugins.settings_of("reward", reward), "path", None)
+            resolve_source(ModelSettings.check({"name": path}, "reward 'model'"))
+    sampler = plugins.settings_of("sampler", recipe.sampler)
+    if recipe.sampler.name.lower() == "vllm" and not recipe.cluster.sampler_nodes:
+        if (folder := getattr(sampler, "folder", None)) and not os.path.isdir(folder):
+            raise InputError(f"sampler.folder: {folder} is not a folder; make it, or name another")
+        if (python := getattr(sampler, "python", None)) and not shutil.which(
+            os.path.expanduser(python)
+        ):
+            raise InputError(f"sampler.python: {python} is no program; name an interpreter")
+
+
 def _notes(recipe: Recipe) -> Iterator[str]:
     """What may stop the run. None is refused: the file may come, and the calls may be short."""
-    for path in _local_paths(recipe):
+    for path in _data_paths(recipe):
         if not os.path.exists(path):
             yield f"{path} does not exist yet"
     longest = recipe.budgets.context
@@ -61,9 +89,10 @@ def _notes(recipe: Recipe) -> Iterator[str]:
             )
 
 
-def _local_paths(recipe: Recipe) -> Iterator[str | Path]:
-    """Those that cannot be the name of a model or a dataset on the hub."""
-    yield from filter(None, (recipe.tasks.path, recipe.chat.template))
-    for name in filter(None, (recipe.model.name, recipe.data.path, recipe.data.eval_path)):
+def _data_paths(recipe: Recipe) -> Iterator[str]:
+    """Those that cannot be the name of a dataset on the hub."""
+    if recipe.tasks.path:
+        yield recipe.tasks.path
+    for name in filter(None, (recipe.data.path, recipe.data.eval_path)):
         if name.startswith(("/", "./", "../")) or name.lower().endswith(_DATA_SUFFIXES):
             yield name
