@@ -3,7 +3,10 @@
 import asyncio
 import json
 import math
+import os
 import random
+import signal
+import tempfile
 from statistics import fmean
 
 import pytest
@@ -24,9 +27,14 @@ import patchgym
 from patchgym import InputError
 from patchgym.agents.messages import user
 from patchgym.cli.train import app
+from patchgym.evaluation.lineage import lineage
 from patchgym.learner.learner import Learner
+from patchgym.records import Location, Task
 from patchgym.runs.folder import RunFolder
-from patchgym.tasks.store import write_tasks
+from patchgym.tasks.store import TaskFile, write_tasks
+from patchgym.trainers import inputs
+from patchgym.trainers.export import export_run
+from patchgym.trainers.harvest import harvest
 from patchgym.trainers.reward_model import ModelReward
 
 
@@ -189,6 +197,60 @@ def test_a_finished_run_goes_on_for_more_epochs(model, tmp_path):
     assert (longer.steps, longer.policy_digest) == (2 * short.steps, whole.policy_digest)
 
 
+def test_reading_rows_shows_progress_and_stops_on_the_first_signal(
+    model, tmp_path, monkeypatch, caplog
+):
+    def rows():
+        yield from ROWS
+        os.kill(os.getpid(), signal.SIGINT)
+        yield ROWS[0]
+        pytest.fail("it read on")
+
+    monkeypatch.setattr(inputs, "_REPORT_EVERY_S", 0)
+    with pytest.raises(KeyboardInterrupt):
+        patchgym.train("sft", rows(), small_config(model, tmp_path))
+    assert f"{len(ROWS)} rows so far" in caplog.text
+    assert not list(tmp_path.iterdir())
+
+
+def test_no_copy_of_the_data_stays_in_tmpdir_while_it_trains(model, tmp_path, monkeypatch):
+    def reward(completions):
+        copies.extend(tmp_path.glob("patchgym-*"))
+        return letters(completions)
+
+    copies = []
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert train_small("grpo", small_config(model, tmp_path / "run"), rewards=reward).steps
+    assert not copies
+
+
+def test_every_file_of_weights_follows_the_umask(model, tmp_path):
+    before = os.umask(0o027)
+    try:
+        run = train_small("reward", small_config(model, tmp_path / "run")).run_path
+        export_run(run, tmp_path / "adapter")
+        export_run(run, tmp_path / "merged", merge=True)
+    finally:
+        os.umask(before)
+    weights = [*tmp_path.rglob("*.safetensors"), *tmp_path.rglob("*.distcp")]
+    assert len(weights) > 6 and {path.stat().st_mode & 0o777 for path in weights} == {0o640}
+
+
+def test_tasks_met_through_exported_episodes_count_as_trained_on(model, tmp_path):
+    def bug(name, function):
+        return Task(id=name, location=Location(file="a.py", function=function, lines=(1, 1)))
+
+    write_tasks(tmp_path / "tasks.jsonl", [bug("met", "f")])
+    changes = {"train.steps": 1, "train.batch_size": 1, "train.group_size": 8}
+    recipe = sandbox_recipe(tmp_path, model, tmp_path / "tasks.jsonl", changes)
+    patchgym.train_recipe(patchgym.load_recipe(recipe), tmp_path / "rl")
+    harvest(tmp_path / "rl", tmp_path / "rows.jsonl", pairs=True)
+    config = small_config(model, tmp_path / "sft", max_length=512)
+    patchgym.train("sft", tmp_path / "rows.jsonl", config, columns={"completion": "chosen"})
+    tasks = [bug("met", "f"), bug("sibling", "f"), bug("unseen", "g")]
+    assert lineage([config.output_dir], tasks)["trained_on"] == ["met", "sibling"]
+
+
 def test_exported_episodes_train_from_the_command_line(model, tmp_path):
     def cli(*arguments):
         result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
@@ -208,6 +270,13 @@ def test_exported_episodes_train_from_the_command_line(model, tmp_path):
         out = tmp_path / algorithm
         assert cli("train", prompt_recipe(tmp_path, model, changes), "--out", out)["steps"] == 3
         assert all(step["updated"] for step in RunFolder(out).events("step"))
+        prompts = TaskFile(run / "tasks.jsonl")
+        met = {task.id for task in prompts if task.split == "train"}
+        assert set(lineage([str(out)], prompts)["trained_on"]) == met
+    kept = rows.read_bytes()
+    with pytest.raises(InputError, match="exists; remove it"):
+        cli("export-data", run, "--out", rows)
+    assert rows.read_bytes() == kept
     with pytest.raises(InputError, match="no successful training episode"):
         cli("export-data", tmp_path / "sft", "--out", tmp_path / "none.jsonl")
 

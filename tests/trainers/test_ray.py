@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.training import assert_real_update, sandbox_recipe, train_metrics
+from support.training import assert_real_update, prompt_recipe, sandbox_recipe, train_metrics
 
 from patchgym import Task
 from patchgym.runs.folder import RunFolder
@@ -34,6 +34,40 @@ async def agent(task, sandbox, model):
 """
 
 
+# It dies once rank 0 is waiting for it.
+DOOMED_RANK = """
+import os, socket, time
+
+while os.environ.get("RANK") == "1":
+    with socket.socket() as probe:
+        if not probe.connect_ex((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))):
+            os.write(2, b"no driver\\n")
+            os._exit(7)
+    time.sleep(0.2)
+"""
+
+
+def train_on_ray(recipe, *flags):
+    # Nothing but loopback exists in there, and no process outlives it.
+    apart = "bwrap --dev-bind / / --unshare-net --unshare-pid --proc /proc --die-with-parent"
+    variables = {
+        "PYTHONPATH": f"{Path(__file__).parents[1]}:{recipe.parent}",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which is what keeps Ray on 127.0.0.1
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    command = [sys.executable, "-m", "support.ray_cluster", "train", recipe, "--out", "run"]
+    command += ["--json", *flags]
+    return subprocess.run(
+        [*apart.split(), *command],
+        env=os.environ | variables,
+        cwd=recipe.parent,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+
+
 @pytest.mark.full
 def test_a_run_on_two_nodes_replaces_a_lost_episode_worker(tmp_path, model):
     (tmp_path / "agent.py").write_text(AGENT)
@@ -46,24 +80,7 @@ def test_a_run_on_two_nodes_replaces_a_lost_episode_worker(tmp_path, model):
         "train.steps": 2,
     }
     recipe = sandbox_recipe(tmp_path, model, tmp_path / "tasks.jsonl", changes)
-    # Nothing but loopback exists in there, and no process outlives it.
-    apart = "bwrap --dev-bind / / --unshare-net --unshare-pid --proc /proc --die-with-parent"
-    variables = {
-        "PYTHONPATH": str(Path(__file__).parents[1]),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which is what keeps Ray on 127.0.0.1
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    command = [sys.executable, "-m", "support.ray_cluster", "train", recipe, "--out", "run"]
-    command += ["--json", "--set", "agent.name=agent.py:agent"]
-    result = subprocess.run(
-        [*apart.split(), *command],
-        env=os.environ | variables,
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-        timeout=900,
-    )
+    result = train_on_ray(recipe, "--set", "agent.name=agent.py:agent")
     assert result.returncode == 0, result.stderr[-4000:]
     assert json.loads(result.stdout)["steps"] == 2  # Ray's news of the lost worker is not there
     assert_real_update(tmp_path / "run")
@@ -73,3 +90,14 @@ def test_a_run_on_two_nodes_replaces_a_lost_episode_worker(tmp_path, model):
     assert [len(set(column)) for column in zip(*places, strict=True)] == [2, 3]
     saved = RunFolder(tmp_path / "run").events("checkpoint")[-1]["files"]
     assert sum(name.endswith(".distcp") for name in saved) == 2  # one for each rank
+
+
+@pytest.mark.full
+def test_a_rank_that_dies_before_the_rendezvous_ends_the_run(tmp_path, model):
+    (tmp_path / "sitecustomize.py").write_text(DOOMED_RANK)
+    result = train_on_ray(
+        prompt_recipe(tmp_path, model, {"deterministic": False}), "--set", "cluster.nodes=2"
+    )
+    assert result.returncode == 3, result.stderr[-4000:]
+    assert "rank 1 exited with status 7, after: no driver" in json.loads(result.stdout)["error"]
+    assert not (tmp_path / "run").exists()

@@ -119,7 +119,7 @@ def export(
 @app.command("export-data")
 def export_data(
     run: Annotated[Path, typer.Argument(help="A run folder.")],
-    out: Annotated[Path, typer.Option(help="The JSON Lines file to write.")],
+    out: Annotated[Path, typer.Option(help="A new JSON Lines file.")],
     pairs: Annotated[
         bool, typer.Option("--pairs", help="Better and worse episodes of a group, for DPO.")
     ] = False,

@@ -77,11 +77,16 @@ def _trained_on(run: RunFolder) -> set[str]:
     if not ids:
         return ids
     tasks = TaskFile(run.tasks_path)
-    return {identity for task_id in ids for identity in _identities(tasks.get(task_id))}
+    seen = {identity for task_id in ids for identity in _identities(tasks.get(task_id))}
+    # Rows of data may be episodes of other tasks.
+    return seen.union(*(started.get("source_tasks") or () for started in run.events("started")))
 
 
 def _identities(task: Task) -> set[str]:
     """Another bug in the same function counts as seen. Row numbers of prompts mean nothing."""
     if task.kind == "prompt":
-        return {json.dumps(task.messages, sort_keys=True)}
+        asked = list(task.messages)
+        while asked and asked[-1]["role"] == "assistant":  # an SFT row holds its answer too
+            asked.pop()
+        return {json.dumps(asked, sort_keys=True)}
     return {task.id, task.cluster}

@@ -14,6 +14,7 @@ import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 
 _ANSWER_TIMEOUT = timedelta(hours=1)  # for a machine that vanishes without closing a connection
 _CAUSE_WAIT_S = 5.0
+_WATCH_EVERY_S = 0.5
 
 
 def rank_count() -> int:
@@ -48,13 +50,21 @@ def is_follower() -> bool:
 
 @contextmanager
 def open_learner(
-    model: ModelSettings, settings: LearnerSettings, *, seed: int, head: Head = "tokens"
+    model: ModelSettings,
+    settings: LearnerSettings,
+    *,
+    seed: int,
+    head: Head = "tokens",
+    watch: Callable[[], None] | None = None,
 ) -> Iterator[Learner]:
-    """The learner, on rank 0 or in a lone process. The other ranks return when this ends."""
+    """The learner, on rank 0 or in a lone process. The other ranks return when this ends.
+
+    `watch` is called again and again until the ranks have met, and raises to give that up.
+    """
     if rank_count() == 1:
         yield Learner(model, settings, seed=seed, head=head)
         return
-    leader = _Leader()
+    leader = _meet_watched(watch) if watch else _Leader()
     try:
         yield Learner(model, settings, seed=seed, head=head, crew=leader)
     finally:
@@ -80,6 +90,25 @@ def follow() -> None:
         log.debug("%s", failure, exc_info=True)
     line.end(failure)
     dist.destroy_process_group()
+
+
+def _meet_watched(watch: Callable[[], None]) -> "_Leader":
+    """torch's wait cannot be interrupted, so it is left to a thread that may be abandoned."""
+    met: Future[_Leader] = Future()
+
+    def meet() -> None:
+        try:
+            met.set_result(_Leader())
+        except Exception as error:
+            met.set_exception(error)
+
+    watch()
+    threading.Thread(target=meet, daemon=True).start()
+    while not wait([met], _WATCH_EVERY_S).done:
+        watch()
+    if met.exception():
+        watch()  # it knows the cause better
+    return met.result()
 
 
 def _loopback_store() -> dist.Store | None:

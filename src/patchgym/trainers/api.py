@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import count, islice
 from pathlib import Path
@@ -17,6 +16,7 @@ from patchgym.learner.settings import LearnerSettings
 from patchgym.models.hardware import apply_hardware, resolve_hardware
 from patchgym.rollout.setup import load_chat, open_actor, open_runner
 from patchgym.runs.folder import RunFolder
+from patchgym.runs.scratch import scratch_folder
 from patchgym.trainers.config import TrainingConfig, as_saved, check_effects, recipe_of
 from patchgym.trainers.data import GSM8K, HELD_OUT_SPLITS, held_out_split
 from patchgym.trainers.display import summary
@@ -107,8 +107,8 @@ async def _evaluate(recipe: Recipe) -> dict[str, Any]:
     model = resolve_hardware(as_saved(recipe.model))
     apply_hardware(model, recipe.deterministic)
     chat = load_chat(model, recipe.chat)
-    with tempfile.TemporaryDirectory(prefix="patchgym-") as scratch:
-        tasks = list(islice(open_tasks(recipe, chat, Path(scratch)), recipe.eval.limit or None))
+    with scratch_folder() as scratch:
+        tasks = list(islice(open_tasks(recipe, chat, scratch), recipe.eval.limit or None))
     if recipe.is_rl:
         async with (
             open_runner(recipe) as runner,

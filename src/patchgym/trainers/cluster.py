@@ -1,8 +1,9 @@
 """Where a run's sampling and episodes happen: in this process, or on a Ray cluster."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from patchgym.errors import InputError, import_extra
@@ -16,6 +17,8 @@ from patchgym.trainers.recipe import Recipe
 @dataclass(frozen=True)
 class Cluster:
     sampling_nodes: Sequence[Any] = ()
+    check_ranks: Callable[[], None] | None = None
+    """Raises if a rank has died. torchrun watches its own."""
 
     def sampler(self, recipe: Recipe) -> Choice | Sampler:
         if not self.sampling_nodes:
@@ -47,7 +50,7 @@ async def open_cluster(recipe: Recipe) -> AsyncIterator[Cluster]:
         yield Cluster()
         return
     import_extra("ray", "ray")
-    from patchgym.trainers.on_ray.placement import place
+    from patchgym.trainers.on_ray.placement import check_ranks, place
 
-    async with place(recipe) as nodes:
-        yield Cluster(nodes)
+    async with place(recipe) as (training, sampling):
+        yield Cluster(sampling, partial(check_ranks, training))

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 GSM8K = "openai/gsm8k/main"
 HELD_OUT_SPLITS = ("validation", "test")
+_ORIGINS = ("task_id", "task_cluster", "instance_id")  # as `export-data` and SWE datasets have them
 
 _Rows = Iterator[tuple[Split, str, Mapping[str, Any]]]
 
@@ -61,8 +62,10 @@ class DataSettings(Settings):
         return self.path or (GSM8K if self.preset else None)
 
 
-def read_tasks(settings: DataSettings, algorithm: str) -> Iterator[tuple[str, Task]]:
-    """Each task, with the place of its row."""
+def read_tasks(
+    settings: DataSettings, algorithm: str, origins: set[str] | None = None
+) -> Iterator[tuple[str, Task]]:
+    """Each task, with the place of its row. `origins` gathers the tasks that training rows name."""
     seen: Counter[int] = Counter()
     trained, leaked = set(), 0
     for split, place, fields in _all_rows(settings):
@@ -80,6 +83,8 @@ def read_tasks(settings: DataSettings, algorithm: str) -> Iterator[tuple[str, Ta
         question = derive_seed(key, columns.get("chosen"))  # new answers make a new pair
         if split == "train":
             trained.add(question)
+            if origins is not None:
+                origins.update(row[name] for name in _ORIGINS if isinstance(row.get(name), str))
         else:
             leaked += question in trained
         task = Task(

@@ -1,31 +1,39 @@
 """A run's episodes as data: its successes for SFT, its groups as preference pairs."""
 
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from patchgym.errors import InputError
 from patchgym.records import Message, Outcome
-from patchgym.runs.disk import replace_file
+from patchgym.runs.disk import replace_file, writing
 from patchgym.runs.folder import RunFolder
+from patchgym.tasks.store import TaskFile
 
 
 def harvest(run: Path, out: Path, *, pairs: bool = False) -> int:
     """Only training episodes with a trusted finish: held-out tasks must stay unseen."""
     folder = RunFolder(run)
+    if os.path.lexists(out):
+        raise InputError(f"{out} exists; remove it, or name another file")
     outcomes = {
         row["id"]: Outcome.model_validate(row["outcome"])
         for row in folder.episodes()
         if row.get("phase") == "train" and not row.get("refused")
     }
     rows = _pairs(folder, outcomes) if pairs else _successes(outcomes)
+    # With these, `gate` knows which functions a model has met through the rows.
+    clusters = {entry.id: entry.cluster for entry in TaskFile(folder.tasks_path).entries}
+    rows = (row | {"task_cluster": clusters.get(row["task_id"])} for row in rows)
     lines = dict.fromkeys(json.dumps(row) + "\n" for row in rows)  # equal episodes count once
     if not lines:
         wanted = "group with unequal rewards" if pairs else "successful training episode"
         raise InputError(f"{run} has no {wanted}, so there is nothing to write")
     out.parent.mkdir(parents=True, exist_ok=True)
-    replace_file(out, "".join(lines).encode())
+    with writing(out, "Make room, or name another file"):
+        replace_file(out, "".join(lines).encode())
     return len(lines)
 
 

@@ -1,9 +1,11 @@
 """The tasks of a run: its tasks file, or its data written as one."""
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from patchgym.agents.chat import Chat
 from patchgym.errors import InputError
@@ -14,8 +16,13 @@ from patchgym.trainers.data import read_tasks
 from patchgym.trainers.examples import rows_of
 from patchgym.trainers.order import positions_of
 from patchgym.trainers.recipe import Recipe
+from patchgym.trainers.stopping import stop_if_signalled
 
 log = logging.getLogger(__name__)
+
+_REPORT_EVERY_S = 5.0
+
+_Rows = Iterator[tuple[str, Task]]
 
 
 def open_tasks(recipe: Recipe, chat: Chat, scratch: Path) -> TaskFile:
@@ -34,8 +41,13 @@ def open_tasks(recipe: Recipe, chat: Chat, scratch: Path) -> TaskFile:
 def _from_data(recipe: Recipe, chat: Chat, scratch: Path) -> TaskFile:
     path, source = scratch / "tasks.jsonl", recipe.data.source
     dropped: Counter[str] = Counter()
-    tasks = _usable(recipe, chat, dropped)
-    kept = write_tasks(path, tasks, lambda: {"source": source, "dropped": dict(dropped)})
+    origins: set[str] = set()
+
+    def manifest() -> dict[str, Any]:
+        return {"source": source, "dropped": dict(dropped), "source_tasks": sorted(origins)}
+
+    rows = _with_progress(read_tasks(recipe.data, recipe.algorithm, origins), source)
+    kept = write_tasks(path, _usable(rows, recipe, chat, dropped), manifest)
     counts = "; ".join(f"{count} {reason}" for reason, count in dropped.items())
     if not dropped and not kept:
         raise InputError(f"{source} has no rows")
@@ -47,9 +59,19 @@ def _from_data(recipe: Recipe, chat: Chat, scratch: Path) -> TaskFile:
     return TaskFile(path)
 
 
-def _usable(recipe: Recipe, chat: Chat, dropped: Counter[str]) -> Iterator[Task]:
+def _with_progress(rows: _Rows, source: str | None) -> _Rows:
+    reported = time.monotonic()
+    for count, row in enumerate(rows, 1):
+        stop_if_signalled()
+        if time.monotonic() - reported >= _REPORT_EVERY_S:
+            log.info("reading %s: %s rows so far", source, f"{count:,}")
+            reported = time.monotonic()
+        yield row
+
+
+def _usable(rows: _Rows, recipe: Recipe, chat: Chat, dropped: Counter[str]) -> Iterator[Task]:
     checked = set()
-    for place, task in read_tasks(recipe.data, recipe.algorithm):
+    for place, task in rows:
         try:
             reason = _unusable(task, recipe, chat)
             if (names := tuple(task.columns)) not in checked:

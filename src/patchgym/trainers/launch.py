@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import shutil
-import tempfile
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from patchgym.rollout.runner import Runner
 from patchgym.rollout.setup import load_chat, open_actor, open_runner
 from patchgym.runs.disk import move_into_place, same_cause, writing
 from patchgym.runs.folder import RunFolder, as_commit
+from patchgym.runs.scratch import scratch_folder
 from patchgym.runs.sinks import Sinks
 from patchgym.runs.writer import check_free
 from patchgym.tasks.store import TaskFile
@@ -70,7 +70,8 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
         apply_hardware(recipe.model, recipe.deterministic)
 
         chat = load_chat(recipe.model, recipe.chat)
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="patchgym-")))
+        until_stored = stack.enter_context(ExitStack())
+        scratch = until_stored.enter_context(scratch_folder())
         tasks = _stored_tasks(recipe, folder) or open_tasks(recipe, chat, scratch)
         if not folder:
             _refuse_other_tasks(out / "tasks.jsonl", tasks)
@@ -81,6 +82,7 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
             "model": recipe.model.name,
             "model_fingerprint": model_fingerprint(recipe.model),
             "tasks_digest": tasks.digest,
+            "source_tasks": tasks.manifest.get("source_tasks", []),
             "hint": hint,
         }
         if folder:
@@ -104,7 +106,13 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
                 open_actor(recipe.model, cluster.sampler(recipe), recipe, recipe.deterministic)
             )
         learner = stack.enter_context(
-            open_learner(recipe.model, recipe.learner, seed=recipe.seed, head=recipe.head)
+            open_learner(
+                recipe.model,
+                recipe.learner,
+                seed=recipe.seed,
+                head=recipe.head,
+                watch=cluster.check_ranks,
+            )
         )
 
         # Last, so that a run which cannot start leaves no folder in the way of the next try.
@@ -113,6 +121,7 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
         folder.rewind(commit)
         if saved is None:
             _store_tasks(tasks, folder)
+        until_stored.close()
         sinks = Sinks(recipe.logging, folder, stored)
         stack.callback(sinks.close)
 

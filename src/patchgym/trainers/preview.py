@@ -1,7 +1,5 @@
 """One episode, shown as the learner would get it."""
 
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from patchgym.agents.chat import Chat
@@ -11,6 +9,7 @@ from patchgym.records import Message, Outcome, shared_prefix
 from patchgym.rollout.groups import group_jobs
 from patchgym.rollout.setup import load_chat, open_actor, open_runner
 from patchgym.rollout.trust import refusal
+from patchgym.runs.scratch import scratch_folder
 from patchgym.trainers.inputs import open_tasks
 from patchgym.trainers.order import with_hint
 from patchgym.trainers.recipe import Recipe
@@ -24,8 +23,8 @@ def preview(recipe: Recipe, task_id: str) -> tuple[dict[str, Any], str]:
     model = resolve_hardware(recipe.model)
     apply_hardware(model, recipe.deterministic)
     chat = load_chat(model, recipe.chat)
-    with tempfile.TemporaryDirectory(prefix="patchgym-") as scratch:
-        task = with_hint(open_tasks(recipe, chat, Path(scratch)).get(task_id), recipe.tasks.hint)
+    with scratch_folder() as scratch:
+        task = with_hint(open_tasks(recipe, chat, scratch).get(task_id), recipe.tasks.hint)
     [job] = group_jobs(task, "rollout", 1, recipe.seed)
 
     async def play() -> Outcome:

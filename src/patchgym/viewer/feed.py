@@ -13,7 +13,7 @@ COLUMNS = (
     "n", "id", "task_id", "repo", "bug_kind", "phase", "step", "stage", "sample", "reward",
     "reason", "fault", "advantage", "refused", "ended", "calls", "sampled_tokens", "seconds",
 )  # fmt: skip
-_BULKY = ("groups", "files", "state", "task_ids", "clusters", "trained_on", "hash")
+_BULKY = ("groups", "files", "state", "task_ids", "clusters", "trained_on", "source_tasks", "hash")
 _TESTS_OF_A_STATUS = 50
 
 

@@ -3,8 +3,10 @@
 import asyncio
 import os
 import queue
+import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,19 +29,50 @@ def work_in(folder: Path) -> None:
         os.chdir(folder)
 
 
+class _Rank:
+    """A process with torchrun's variables. It ends when rank 0 does."""
+
+    def __init__(self, variables: dict[str, str]) -> None:
+        self._number, self._last_words = variables["RANK"], ""
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _FOLLOW],
+            env=os.environ | variables,
+            stderr=subprocess.PIPE,
+            errors="replace",
+        )
+        self._listener = threading.Thread(target=self._pass_on, daemon=True)
+        self._listener.start()
+
+    def death(self) -> str | None:
+        if (status := self.process.poll()) is None:
+            return None
+        self._listener.join(1)
+        how = f"exited with status {status}"
+        if status < 0:
+            how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        return f"learner rank {self._number} {how}{self._last_words}"
+
+    def _pass_on(self) -> None:
+        for line in self.process.stderr or ():
+            sys.stderr.write(line)
+            if line.strip():
+                self._last_words = f", after: {line.strip()[:500]}"
+
+
 class Node:
     def __init__(self, folder: Path) -> None:
         work_in(folder)
-        self._ranks: list[subprocess.Popen[bytes]] = []
+        self._ranks: list[_Rank] = []
         self._sampler: Sampler
 
     async def visible_devices(self) -> str | None:
         return os.environ.get("CUDA_VISIBLE_DEVICES")
 
     async def start_ranks(self, ranks: list[dict[str, str]]) -> None:
-        """Each is a process of its own, with torchrun's variables. It ends when rank 0 does."""
-        command = [sys.executable, "-P", "-c", _FOLLOW]
-        self._ranks += [subprocess.Popen(command, env=os.environ | rank) for rank in ranks]
+        self._ranks += map(_Rank, ranks)
+
+    async def deaths(self) -> list[str]:
+        return [death for rank in self._ranks if (death := rank.death())]
 
     async def start_sampler(self, choice: plugins.Choice, model: ModelSettings) -> None:
         apply_hardware(model, deterministic=False)
@@ -68,7 +101,7 @@ class Node:
 
     async def close(self) -> None:
         for rank in self._ranks:
-            rank.kill()
+            rank.process.kill()
         if hasattr(self, "_weights"):
             self._weights.pieces.put(FaultError("sampler", "the publication was given up"))
         if hasattr(self, "_sampler"):

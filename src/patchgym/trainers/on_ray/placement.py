@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, redirect_stdout
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,14 @@ from patchgym.errors import InputError, PatchgymError
 from patchgym.sandbox.variables import allowed
 from patchgym.trainers.on_ray.node import Node
 from patchgym.trainers.recipe import Recipe
+from patchgym.trainers.stopping import stop_if_signalled
 
 _WAIT_S = 600
 
 
 @asynccontextmanager
-async def place(recipe: Recipe) -> AsyncIterator[list[Any]]:
-    """Starts the other ranks, and yields the nodes that are to sample."""
+async def place(recipe: Recipe) -> AsyncIterator[tuple[list[Any], list[Any]]]:
+    """Starts the other ranks. Yields the nodes that train, and those that are to sample."""
     cluster = recipe.cluster
     async with AsyncExitStack() as stack:
         stack.enter_context(_connected(recipe))
@@ -45,7 +47,21 @@ async def place(recipe: Recipe) -> AsyncIterator[list[Any]]:
         if devices := await nodes[0].visible_devices.remote():
             ranks[0]["CUDA_VISIBLE_DEVICES"] = devices
         stack.enter_context(_variables(ranks[0]))
-        yield nodes[cluster.nodes :] or nodes
+        yield nodes[: cluster.nodes], nodes[cluster.nodes :] or nodes
+
+
+def check_ranks(nodes: list[Any]) -> None:
+    """Until they have met, only its node can tell that a rank is dead."""
+    stop_if_signalled()
+    try:
+        deaths = list(chain(*ray.get([node.deaths.remote() for node in nodes])))
+    except ray.exceptions.RayActorError as error:
+        deaths = [f"a node was lost: {str(error).splitlines()[0]}"]
+    if deaths:
+        raise PatchgymError(
+            f"the ranks cannot meet, because {deaths[0].rstrip('.')}. "
+            "Mend that on its machine, and start the run again"
+        )
 
 
 @contextmanager

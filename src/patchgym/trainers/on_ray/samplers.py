@@ -1,10 +1,8 @@
 """The samplers of several nodes, as one."""
 
 import asyncio
-import tempfile
 import zlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -14,6 +12,7 @@ from patchgym.models.settings import ModelSettings
 from patchgym.plugins import Choice
 from patchgym.protocols import Weights
 from patchgym.records import Sample, SampleRequest
+from patchgym.runs.scratch import scratch_folder
 
 
 class NodeSamplers:
@@ -60,9 +59,9 @@ class NodeSamplers:
 
 
 def _adapter_files(weights: Weights) -> dict[str, bytes]:
-    with tempfile.TemporaryDirectory(prefix="patchgym-") as scratch:
-        weights.save_adapter(Path(scratch))
-        return {path.name: path.read_bytes() for path in Path(scratch).iterdir()}
+    with scratch_folder() as scratch:
+        weights.save_adapter(scratch)
+        return {path.name: path.read_bytes() for path in scratch.iterdir()}
 
 
 async def unwrapped(call: Any) -> Any:
