@@ -1,4 +1,5 @@
 import subprocess
+from unittest.mock import patch as replaced
 
 import pytest
 from hypothesis import given, settings
@@ -8,7 +9,9 @@ from patchgym.errors import InputError
 from patchgym.grading.patches import (
     PatchError,
     apply_patch,
+    applying,
     make_patch,
+    matching,
     parse_patch,
     reverse_patch,
 )
@@ -121,3 +124,49 @@ def test_added_lines_are_numbered_in_the_new_file():
 def test_a_damaged_diff_is_refused_with_its_place(patch, message):
     with pytest.raises(PatchError, match=message):
         applied(patch, "p/x.py", OLD)
+
+
+def numbered(count, changed=()):
+    return b"".join(b"%b%d\n" % (b"y" if n in changed else b"x", n) for n in range(count))
+
+
+def one_line_hunks(lines_and_places):
+    hunk = b"@@ -%d +%d @@\n-x%d\n+y%d\n"
+    return b"--- x\n+++ x\n" + b"".join(hunk % (at, at, n, n) for n, at in lines_and_places)
+
+
+def test_thousands_of_misplaced_hunks_cost_less_than_a_few_readings(monkeypatch):
+    monkeypatch.setattr(applying, "MAX_REREAD_BYTES", 0)
+    changed = range(10, 50_000, 20)
+    patch = one_line_hunks((n, n + n % 3) for n in changed)
+    assert applied(patch, "x", numbered(50_000)) == numbered(50_000, changed)
+    far_off = one_line_hunks([(49_999, 1)])
+    assert applied(far_off, "x", numbered(50_000)) == numbered(50_000, [49_999])
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        one_line_hunks((n, n * 100_000) for n in range(1000)),
+        b"".join(one_line_hunks([(n, n + 1)]) for n in range(1000)),
+    ],
+    ids=["far off", "a diff for each hunk"],
+)
+def test_a_patch_that_reads_its_file_again_and_again_is_refused(patch, monkeypatch):
+    monkeypatch.setattr(applying, "MAX_REREAD_BYTES", 1 << 20)
+    with pytest.raises(PatchError, match="over 1 MiB"):
+        applied(patch, "x", numbered(20_000))
+
+
+@pytest.mark.parametrize("count", [9000, 40_000])
+def test_a_diff_of_thousands_of_changes_holds_only_the_changed_lines(count):
+    changed = range(0, count, 2)
+    [file] = parse_patch(make_patch("x", numbered(count), numbered(count, changed)))
+    assert file.added_lines == [n + 1 for n in changed]
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(*[st.lists(st.integers(0, 15).map(b"%d\n".__mod__), max_size=25).map(b"".join)] * 2)
+def test_any_change_survives_the_patience_diff(before, after):
+    with replaced.object(matching, "_MAX_STEPS", 0):
+        assert applied(make_patch("x", before, after), "x", before) == after

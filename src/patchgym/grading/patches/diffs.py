@@ -1,6 +1,6 @@
 """The parts of a unified diff."""
 
-import re
+import io
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -54,7 +54,7 @@ class FilePatch:
 
 def split_lines(data: bytes) -> list[bytes]:
     """Split at newlines alone, as diff does: `splitlines` also splits at a carriage return."""
-    return re.findall(rb"[^\n]*\n|[^\n]+", data)
+    return io.BytesIO(data).readlines()
 
 
 def touched_paths(files: Iterable[FilePatch]) -> set[str]:

@@ -3,13 +3,16 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from difflib import SequenceMatcher
+from operator import itemgetter
 
 from patchgym.grading.patches.diffs import CONTEXT, FilePatch, Hunk, split_lines
+from patchgym.grading.patches.matching import LineMatcher
 from patchgym.grading.patches.reading import parse_patch
 from patchgym.records import shared_prefix
 
-_MAX_COMPARED_LINES = 20_000  # difflib is quadratic at worst, and an agent chooses the input
+_NO_NEWLINE = b"\n\\ No newline at end of file\n"
+_LONG_LINES = 20_000  # cutting a shared end can move a hunk, and a task's id is a hash of its bug
+_MAX_COMPARED_LINES = 500_000  # beyond these, one hunk replaces the whole stretch
 
 
 def make_patch(path: str, before: bytes | None, after: bytes | None) -> bytes:
@@ -38,14 +41,14 @@ def reverse_patch(patch: bytes) -> bytes:
 def _compare(old: list[bytes], new: list[bytes]) -> Iterator[Hunk]:
     skip = max(shared_prefix(old, new) - CONTEXT, 0)
     old, new = old[skip:], new[skip:]
-    if len(old) + len(new) > _MAX_COMPARED_LINES:
+    if len(old) + len(new) > _LONG_LINES:
         tail = max(shared_prefix(old[::-1], new[::-1]) - CONTEXT, 0)
         old, new = old[: len(old) - tail], new[: len(new) - tail]
     groups: Iterable[list[tuple[str, int, int, int, int]]]
-    if len(old) + len(new) > _MAX_COMPARED_LINES:
+    if len(old) + len(new) > _MAX_COMPARED_LINES or bool(old) != bool(new):
         groups = [[("replace", 0, len(old), 0, len(new))]]
     else:
-        groups = SequenceMatcher(None, old, new).get_grouped_opcodes(CONTEXT)
+        groups = LineMatcher(old, new).get_grouped_opcodes(CONTEXT)
     for group in groups:
         lines = []
         for kind, old_from, old_to, new_from, new_to in group:
@@ -76,11 +79,11 @@ def _render(file: FilePatch) -> bytes:
         out.append(b"--- %b\n" % (old if file.old_path else b"/dev/null"))
         out.append(b"+++ %b\n" % (new if file.new_path else b"/dev/null"))
     for hunk in file.hunks:
-        olds, news = len(hunk.side(b"-")), len(hunk.side(b"+"))
+        signs = bytes(map(itemgetter(0), hunk.lines))
+        olds, news = len(signs) - signs.count(b"+"), len(signs) - signs.count(b"-")
         starts = hunk.old_start + bool(olds), hunk.new_start + bool(news)
         out.append(b"@@ -%d,%d +%d,%d @@\n" % (starts[0], olds, starts[1], news))
-        for line in hunk.lines:
-            out.append(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n")
+        out += [line if line.endswith(b"\n") else line + _NO_NEWLINE for line in hunk.lines]
     return b"".join(out)
 
 
