@@ -1,14 +1,17 @@
 """What a model samples and what an agent requests: neither can cause a fault."""
 
+import io
 import json
 from contextlib import asynccontextmanager
 
 import httpx
 import pytest
-from support.chats import chat_for, scripted_model, written
+from support.chats import chat_for, responder_for, scripted_model, written
 from support.fuzzing import chances, damaged_bytes, damaged_value, nested
+from support.scripted import StreamingSampler
 
-from patchgym.agents.gateway import Gateway
+from patchgym.agents.gateway.server import Gateway
+from patchgym.agents.history import History
 from patchgym.agents.messages import assistant, system, user
 from patchgym.records import Call
 
@@ -54,6 +57,32 @@ async def test_any_sample_is_a_reply_that_can_be_sent_back(template):
         reply = await reply_to(template, text)
         outcomes.add((bool(reply.tool_calls), bool(reply.malformed)))
     assert outcomes >= {(True, False), (False, True)}
+
+
+PIECES = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|im_start|>", "\ufdd0", "\ufffd"]
+PIECES += ["\n", " ", "\u2003", "\0", "<", "a", "é", "🦊"]
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_what_is_settled_of_a_sample_only_grows_and_begins_its_reply(template):
+    chat, ahead = chat_for(template), 0
+    call = written(chat, CALLING).rpartition("So.")[2]
+    for chance in chances(150):
+        prompt = History(chat).prompt([user("Go")], chance.choice([TOOLS, TOOLS, []]))
+        ids = []
+        for piece in chance.choices([*PIECES, call], k=chance.randrange(12)):
+            spelled = chance.random() < 0.3  # letter by letter, so that it is no control token
+            ids += [id for part in (piece if spelled else [piece]) for id in chat.encode(part)]
+            if ids and chance.random() < 0.1:
+                ids.pop()  # which may leave half a character
+        reply, before = chat.parse(prompt, ids), ("", "")
+        settled = [chat.parse_settled(prompt, ids[:end]) for end in range(len(ids) + 1)]
+        for now in (*settled, (reply.reasoning, reply.text)):
+            assert all(map(str.startswith, now, before)), chat.decode(ids)
+            assert not before[1] or now[0] == before[0], "thinking went on after the text began"
+            before = now
+        ahead += any(settled[len(ids) // 2])
+    assert ahead > 30
 
 
 TEXT = [{"type": "text", "text": "x"}]
@@ -108,13 +137,13 @@ REQUESTS = {
 @asynccontextmanager
 async def served(template):
     chat = chat_for(template)
-    model, _ = scripted_model(chat, [written(chat, CALLING)], calls=10**6, tokens=10**9)
-    async with Gateway(model, None, episode=False) as gateway:
+    sampler, log = StreamingSampler(chat, [written(chat, CALLING)]), io.StringIO()
+    sampler.stride = 5
+    async with Gateway(responder_for(sampler, log=log), None) as gateway:
         url = f"http://127.0.0.1:{await gateway.listen()}/v1"
         async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=60) as http:
             yield http
-    assert gateway.session.fault is None
-    assert_storable(model.calls)
+    assert_storable(map(Call.model_validate_json, log.getvalue().split("\n")[:-1]))
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
@@ -123,7 +152,7 @@ async def test_any_request_is_answered_or_refused_as_the_clients_mistake(templat
     async with served(template) as http:
         for chance in chances(150):
             path, body = chance.choice(list(REQUESTS.items()))
-            body = body | {"stream": chance.random() < 0.3}
+            body = body | {"stream": chance.random() < 0.3, "temperature": 1, "top_k": 0}
             content = json.dumps(damaged_value(body, chance)).encode()
             if chance.random() < 0.2:
                 content = damaged_bytes(json.dumps(body).encode(), chance)

@@ -1,10 +1,13 @@
 """The gateway, through the official clients, which check every answer against their types."""
 
 import asyncio
+import io
 import json
 import socket
+import urllib.error
+import urllib.request
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from unittest.mock import ANY, AsyncMock
 
@@ -12,13 +15,17 @@ import anthropic
 import httpx
 import openai
 import pytest
-from support.chats import chat_for, scripted_model, written
+from support.chats import chat_for, responder_for, scripted_model, written
+from support.scripted import ScriptedSampler, StreamingSampler
 
-from patchgym.agents.gateway import Gateway
-from patchgym.agents.gateway.app import MAX_REQUEST_BYTES
-from patchgym.agents.gateway.server import bind
+from patchgym.agents.gateway.app import MAX_MESSAGES, MAX_REQUEST_BYTES, MAX_VALUES
+from patchgym.agents.gateway.episode import EpisodeResponder
+from patchgym.agents.gateway.server import Gateway, bind
+from patchgym.agents.gateway.serving import CALLS_AT_ONCE
+from patchgym.agents.gateway.wire import Query
 from patchgym.agents.messages import assistant, system, user
 from patchgym.errors import FaultError, InputError
+from patchgym.records import Call
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 FUNCTION = {"name": "weather", "description": "The forecast.", "parameters": SCHEMA}
@@ -130,15 +137,25 @@ REFUSED = (openai.APIStatusError, anthropic.APIStatusError)
 
 
 @asynccontextmanager
-async def serving(script=("Hello there.",), template="smollm2", **budgets):
-    model, sampler = scripted_model(chat_for(template), list(script), canonical=False, **budgets)
-    async with Gateway.for_episode(model) as gateway:
+async def listening(responder, key, **parts):
+    async with Gateway(responder, key) as gateway:
         url = f"http://127.0.0.1:{await gateway.listen()}"
-        headers = {"x-api-key": gateway.token}
-        options = {"timeout": 60, "trust_env": False}
-        async with httpx.AsyncClient(base_url=url, headers=headers, **options) as http:
-            parts = {"model": model, "sampler": sampler, "gateway": gateway, "http": http}
-            yield SimpleNamespace(**parts, url=url, key=gateway.token, session=gateway.session)
+        options = {"headers": {"x-api-key": key}, "timeout": 60, "trust_env": False}
+        async with httpx.AsyncClient(base_url=url, **options) as http:
+            yield SimpleNamespace(**parts, gateway=gateway, http=http, url=url, key=key)
+
+
+def serving(script=("Hello there.",), template="smollm2", **budgets):
+    """An episode's gateway."""
+    model, sampler = scripted_model(chat_for(template), list(script), canonical=False, **budgets)
+    episode = EpisodeResponder(model)
+    return listening(episode, episode.token, model=model, sampler=sampler, episode=episode)
+
+
+def standalone(text="Hello there.", template="smollm2", kind=StreamingSampler, **options):
+    """The gateway of `serve`."""
+    sampler, log = kind(chat_for(template), [text], canonical=False), io.StringIO()
+    return listening(responder_for(sampler, log=log, **options), "key", sampler=sampler, log=log)
 
 
 @each_protocol
@@ -203,9 +220,8 @@ async def test_models_are_listed(connect):
 @pytest.mark.parametrize("connect", [openai_client, anthropic_client])
 @pytest.mark.parametrize("name", ["Qwen/Qwen3-0.6B", "/runs/my run/", "runs/#1?"])
 async def test_a_served_model_is_found_by_its_hub_name_or_path(connect, name):
-    model, _ = scripted_model(chat_for(), ["Hello"])
     async with (
-        Gateway(model, None, name=name, episode=False) as gateway,
+        Gateway(responder_for(ScriptedSampler(chat_for(), [])), None, name) as gateway,
         connect(f"http://127.0.0.1:{await gateway.listen()}", "any") as client,
     ):
         assert (await client.models.retrieve(name)).id == name
@@ -221,7 +237,7 @@ async def test_counting_tokens_is_no_call_and_agrees_with_one():
         assert (await client.messages.count_tokens(**request)).input_tokens == used
         assert before.input_tokens == used - len(chat_for().render([user("")]))
         long = await client.messages.count_tokens(model="m", messages=[user("word " * 600)])
-    assert long.input_tokens > 600 and at.session.spent is None
+    assert long.input_tokens > 600 and at.episode.spent is None
 
 
 @each_protocol
@@ -234,7 +250,7 @@ async def test_a_token_opens_its_own_episode_only(ask):
 
 async def test_a_token_dies_with_its_episode_even_on_an_open_connection():
     model, _ = scripted_model(chat_for(), ["Hi"])
-    gateway = Gateway.for_episode(model)
+    gateway = Gateway(EpisodeResponder(model), "key")
     async with await asyncio.start_server(gateway.handle, "127.0.0.1") as relay:
         url = f"http://127.0.0.1:{relay.sockets[0].getsockname()[1]}{PATHS[0]}"
         async with httpx.AsyncClient(headers={"x-api-key": gateway.token}, trust_env=False) as http:
@@ -257,7 +273,7 @@ async def test_a_retried_request_is_one_call():
 async def test_repeating_one_request_for_ever_spends_the_budget():
     async with serving() as at:
         statuses = [(await at.http.post(PATHS[0], json=GO)).status_code for _ in range(18)]
-    assert statuses == [200] * 16 + [429] * 2 and at.session.over.is_set()
+    assert statuses == [200] * 16 + [429] * 2 and at.episode.over.is_set()
 
 
 async def test_a_client_that_leaves_frees_its_slot():
@@ -287,10 +303,10 @@ async def test_an_overflow_is_the_protocols_own_error_and_can_be_recovered_from(
     async with serving(context=300) as at:
         with pytest.raises((openai.BadRequestError, anthropic.BadRequestError)) as refused:
             await ask(at.url, at.key, [user("word " * 300)], stream)
-        assert at.session.spent.budget == "context" and not at.session.over.is_set()
+        assert at.episode.spent.budget == "context" and not at.episode.over.is_set()
         await ask(at.url, at.key, [user("Go")], stream)
     known_by = "prompt is too long" if ask is messages else "context_length_exceeded"
-    assert known_by in refused.value.response.text and at.session.spent is None
+    assert known_by in refused.value.response.text and at.episode.spent is None
 
 
 @each_protocol
@@ -301,7 +317,7 @@ async def test_a_spent_budget_is_the_protocols_own_error(ask):
             await ask(at.url, at.key, [user("More")])
     status, kind = (402, "billing_error") if ask is messages else (429, "insufficient_quota")
     assert refused.value.status_code == status and kind in refused.value.response.text
-    assert at.session.spent.budget == "calls" and at.session.over.is_set()
+    assert at.episode.spent.budget == "calls" and at.episode.over.is_set()
 
 
 @each_protocol
@@ -310,7 +326,7 @@ async def test_a_fault_of_the_sampler_ends_the_episode(ask):
     async with serving([fault]) as at:
         with pytest.raises((openai.InternalServerError, anthropic.InternalServerError)):
             await ask(at.url, at.key, [user("Go")])
-    assert at.session.fault is fault and at.session.over.is_set()
+    assert at.episode.fault is fault and at.episode.over.is_set()
 
 
 @pytest.mark.parametrize(
@@ -335,7 +351,7 @@ async def test_a_bad_request_is_explained_and_ends_nothing(path, change, cause):
         answer = await at.http.post(PATHS[path], json=GO | change)
     assert (answer.status_code, answer.json()["error"]["type"]) == (400, "invalid_request_error")
     assert cause in answer.json()["error"]["message"]
-    assert not at.session.over.is_set() and at.model.calls == []
+    assert not at.episode.over.is_set() and at.model.calls == []
 
 
 async def test_size_and_routes_are_limited():
@@ -352,8 +368,40 @@ async def test_size_and_routes_are_limited():
         assert (await at.http.post("/v1/embeddings")).json()["error"]["code"] == "unknown_url"
 
 
+@pytest.mark.parametrize(
+    ("path", "key", "status"), [(0, "key", 413), (0, "no", 401), (9, "key", 404)]
+)
+async def test_a_client_that_sends_all_before_it_reads_gets_the_refusal(path, key, status):
+    async with standalone() as at:
+        url = at.url + ("/v1/embeddings" if path else PATHS[0])
+        request = urllib.request.Request(url, b" " * 8 * MAX_REQUEST_BYTES, {"x-api-key": key})
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with pytest.raises(urllib.error.HTTPError) as refused:
+            await asyncio.to_thread(opener.open, request, timeout=60)
+    with refused.value as answer:
+        assert answer.code == status
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(
+    ("count", "cause"), [(MAX_MESSAGES + 1, "messages at most"), (MAX_VALUES, "values at most")]
+)
+async def test_too_many_messages_are_refused(path, count, cause):
+    many = {"input" if path == PATHS[1] else "messages": [user("")] * count}
+    async with standalone() as at:
+        answer = await at.http.post(path, json=GO | many)
+    assert answer.status_code == 413 and cause in answer.text
+
+
+async def test_json_in_a_calls_arguments_counts_too():
+    call = assistant("", ("weather", json.dumps({"days": [0] * MAX_VALUES})))
+    async with standalone() as at:
+        answer = await at.http.post(PATHS[0], json={"messages": [user("Go"), call, user("On")]})
+    assert answer.status_code == 413
+
+
 async def test_without_a_key_only_local_programs_are_served():
-    async with Gateway(scripted_model(chat_for(), ["Hi"])[0], None, episode=False) as gateway:
+    async with Gateway(responder_for(ScriptedSampler(chat_for(), [])), None) as gateway:
         url = f"http://127.0.0.1:{await gateway.listen()}/v1/models"
         async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
             headers = [{}, {"origin": "http://page.invalid"}, {"host": "page.invalid"}]
@@ -366,7 +414,7 @@ async def test_any_other_address_needs_a_key(host, monkeypatch):
     create = AsyncMock()
     monkeypatch.setattr(asyncio.get_running_loop(), "create_server", create)  # nothing may bind
     await bind(asyncio.Protocol, host, 0, "key")
-    async with Gateway(scripted_model(chat_for(), [])[0], None, episode=False) as gateway:
+    async with Gateway(responder_for(ScriptedSampler(chat_for(), [])), None) as gateway:
         with pytest.raises(InputError, match="PATCHGYM_API_KEY"):
             await gateway.listen(host)
     create.assert_awaited_once()
@@ -377,3 +425,127 @@ async def test_a_port_in_use_is_bad_input():
         async with serving() as at:
             with pytest.raises(InputError, match=r"cannot listen on 127\.0\.0\.1"):
                 await at.gateway.listen(port=taken.getsockname()[1])
+
+
+@pytest.mark.parametrize("path", PATHS)
+async def test_outside_an_episode_the_clients_settings_win(path):
+    plain = {"messages": [user("Go")], "input": "Go"} | (
+        {"max_tokens": 5} if path == PATHS[2] else {}
+    )
+    own = {"temperature": 0.5, "top_p": 0.25, "seed": -3, "max_tokens": 70, "max_output_tokens": 70}
+    tiny = [{"temperature": 0}, {"temperature": 1e-40}, {"top_p": 0}]
+    async with standalone(temperature=0.9, top_p=0.8, max_tokens=5) as at, serving() as episode:
+        for change in ({}, {"temperature": None, "top_k": 0}, own, own, own | {"seed": 0}, *tiny):
+            assert (await at.http.post(path, json=plain | change)).is_success
+        for change in (own, own | {"seed": 0, "temperature": "hot", "top_k": 3}):
+            assert (await episode.http.post(path, json=plain | change)).is_success
+    settings = [(each.temperature, each.top_p, each.max_tokens) for each in at.sampler.requests]
+    assert settings[:5] == [(0.9, 0.8, 5)] * 2 + [(0.5, 0.25, 70)] * 3
+    assert settings[5:] == [(0, 1, 5)] * 3
+    seeds = [each.seed for each in at.sampler.requests]
+    assert seeds[2] == seeds[3] and len(set(seeds)) == len(seeds) - 1
+    assert [(each.temperature, each.top_p) for each in episode.sampler.requests] == [(1, 1)]
+
+
+@pytest.mark.parametrize("path", PATHS)
+async def test_a_setting_that_cannot_be_kept_is_refused_by_name(path):
+    wrong = {"top_k": 5, "presence_penalty": 1, "logprobs": True, "temperature": -1, "seed": "x"}
+    async with standalone() as at:
+        for name, value in wrong.items():
+            answer = await at.http.post(path, json=GO | {name: value})
+            assert answer.status_code == 400 and name in answer.json()["error"]["message"]
+    assert at.sampler.requests == []
+
+
+async def test_calls_beyond_the_limit_wait_their_turn():
+    sampler, running, most = ScriptedSampler(chat_for(), ["Hi"]), 0, 0
+    sample, responder = sampler.sample, responder_for(sampler)
+
+    async def counted(request):
+        nonlocal running, most
+        most = max(most, running := running + 1)
+        try:
+            return await sample(request)
+        finally:
+            running -= 1
+
+    sampler.sample, query = counted, Query([user("Go")], [], None)
+    asked = [responder.reply(query, None) for _ in range(CALLS_AT_ONCE + 20)]
+    assert {reply.text for reply in await asyncio.gather(*asked)} == {"Hi"}
+    assert most == CALLS_AT_ONCE
+
+
+WIDE = assistant("Zürich 🦊 <b> 東京", *(("weather", each) for each in ARGUMENTS))
+WIDE["reasoning_content"] = "Größe 🦊 < 3"
+
+
+@each_protocol
+@pytest.mark.parametrize("template", ["smollm2", "qwen3", "qwen3_5_think"])
+async def test_streamed_pieces_add_up_to_the_whole_reply(ask, template):
+    text = written(chat_for(template), WIDE)
+    async with standalone(text, template) as at:
+        seen = await ask(at.url, at.key, [user("Go")], True)
+        assert (seen.text, seen.arguments) == (WIDE["content"], ARGUMENTS)
+        for limit in (999, 1, 7, 18, seen.usage[1] - 4):  # also in a character, and in a call
+            both = [await ask(at.url, at.key, [user("Go")], way, limit) for way in (False, True)]
+            assert vars(both[0]) | {"follow_up": ANY} == vars(both[1])
+
+
+def pieces(lines):
+    """The text in a stream's events, whatever the protocol."""
+    for event in (json.loads(line[6:]) for line in lines if line.startswith("data: {")):
+        delta = event["choices"][0]["delta"] if "choices" in event else event.get("delta", {})
+        if text := delta if isinstance(delta, str) else delta.get("content") or delta.get("text"):
+            yield text
+
+
+class Stalling(StreamingSampler):
+    """Shows two tokens, and then waits to be told how to fail."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.error, self.ended = asyncio.Future(), asyncio.Event()
+
+    async def sample_stream(self, request):
+        try:
+            yield await self.sample(replace(request, max_tokens=2))
+            raise await self.error
+        finally:
+            self.ended.set()
+
+
+@pytest.mark.parametrize("path", PATHS)
+async def test_a_stream_begins_before_the_sample_ends_and_leaving_it_ends_the_call(path):
+    async with standalone(kind=Stalling) as at:
+        async with at.http.stream("POST", path, json=GO | {"stream": True}) as answer:
+            async for line in answer.aiter_lines():
+                if shown := list(pieces([line])):
+                    break
+            assert shown == ["Hello"] and not at.sampler.ended.is_set()
+        await asyncio.wait_for(at.sampler.ended.wait(), 60)
+
+
+@each_protocol
+async def test_a_fault_in_the_middle_of_a_stream_is_an_error_for_the_client(ask):
+    async with standalone(kind=Stalling) as at:
+        at.sampler.error.set_result(RuntimeError("out of memory"))
+        with pytest.raises((openai.APIError, anthropic.APIError), match="out of memory"):
+            await ask(at.url, at.key, [user("Go")], True)
+
+
+@each_protocol
+async def test_a_sampler_that_cannot_stream_is_streamed_whole(ask):
+    async with standalone(kind=ScriptedSampler) as at:
+        assert (await ask(at.url, at.key, [user("Go")], True)).text == "Hello there."
+
+
+@pytest.mark.parametrize(("path", "name"), [(PATHS[0], "stop"), (PATHS[2], "stop_sequences")])
+async def test_a_stop_string_ends_the_call_and_no_part_of_it_is_streamed(path, name):
+    request = GO | {name: ["\nSeen: x", "never"]}
+    async with standalone("Act: ls\nSee\nSeen: x and on, and on, and on") as at:
+        for at.sampler.stride in (1, 4, 99):
+            answer = await at.http.post(path, json=request | {"stream": True})
+            assert "".join(pieces(answer.text.splitlines())) == "Act: ls\nSee"
+        assert '"Act: ls\\nSee"' in (await at.http.post(path, json=request)).text
+    calls = map(Call.model_validate_json, at.log.getvalue().splitlines())
+    assert [chat_for().decode(call.sampled_ids) for call in calls] == ["Act: ls\nSee\nSeen: x"] * 4

@@ -11,7 +11,8 @@ from support.chats import chat_for, scripted_model, written
 from patchgym.agents import endpoint
 from patchgym.agents.answer import answer
 from patchgym.agents.endpoint import EndpointModel
-from patchgym.agents.gateway import Gateway
+from patchgym.agents.gateway.episode import EpisodeResponder
+from patchgym.agents.gateway.server import Gateway
 from patchgym.agents.messages import assistant, user
 from patchgym.agents.model import Budgets, SamplingSettings
 from patchgym.agents.tools import TOOLS
@@ -78,7 +79,7 @@ async def test_an_endpoint_model_works_through_a_real_server():
     chat = chat_for("qwen3")
     call = assistant("On it.", ("shell", {"command": "ls"})) | {"reasoning_content": "Hm"}
     served, _ = scripted_model(chat, [written(chat, call), "Done."])
-    async with Gateway(served, None, episode=False) as gateway:
+    async with Gateway(EpisodeResponder(served), None) as gateway:
         port = await gateway.listen()
         async with endpoint_model(f"http://127.0.0.1:{port}/v1") as model:
             reply = await model.chat(GO, tools=TOOLS)

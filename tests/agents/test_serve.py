@@ -4,6 +4,7 @@ import json
 import signal
 import socket
 import subprocess
+from functools import partial
 
 import anthropic
 import openai
@@ -35,6 +36,12 @@ def test_serve_answers_both_clients_records_calls_and_stops_cleanly(tmp_path):
             history = [*GO, {"role": "assistant", "content": first.content}, *GO]
             other = anthropic.Anthropic(base_url=url, api_key="k")
             usage = other.messages.create(model="m", messages=history, max_tokens=5).usage
+            for own in ({"temperature": 0}, {"seed": 5}):
+                ask = partial(client.chat.completions.create, model="m", messages=GO, **own)
+                whole = ask(max_tokens=60).choices[0].message.content
+                parts = [each.choices[0].delta.content for each in ask(max_tokens=60, stream=True)]
+                assert "".join(filter(None, parts)) == whole
+            assert len(list(filter(None, parts))) > 1
             with pytest.raises(openai.BadRequestError, match="context length"):
                 client.responses.create(model="m", input="x" * 200)
             with pytest.raises(openai.AuthenticationError):
@@ -42,7 +49,7 @@ def test_serve_answers_both_clients_records_calls_and_stops_cleanly(tmp_path):
         finally:
             server.send_signal(signal.SIGTERM)
     assert server.returncode == 0
-    one, two, three = map(Call.model_validate_json, log.read_bytes().splitlines())
+    one, two, three, *_ = map(Call.model_validate_json, log.read_bytes().splitlines())
     assert one.prompt_ids == two.prompt_ids and one.sampled_ids != two.sampled_ids
     whole = one.prompt_ids + one.sampled_ids
     assert three.prompt_ids[: len(whole)] == whole

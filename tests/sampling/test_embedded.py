@@ -325,3 +325,29 @@ def test_releasing_math_threads_ends_the_team_and_keeps_its_size():
         ended, size = other.submit(team_before_and_after).result()
     torch.set_num_threads(threads)
     assert ended >= 2 and size == 3
+
+
+async def test_a_stream_grows_into_the_sample_and_closing_it_ends_the_call(serve):
+    request = SampleRequest(PROMPT, 30, seed=3)
+    async with serve() as (sampler, _):
+        *parts, last = [sample async for sample in sampler.sample_stream(request)]
+        await sampler.forget()
+        assert last == await sampler.sample(request) and len(parts) > 1
+        for part in parts:
+            size = len(part.token_ids)
+            assert (part.token_ids, part.logprobs) == (last.token_ids[:size], last.logprobs[:size])
+
+        before, stream = (
+            sampler.counters.computed,
+            sampler.sample_stream(replace(request, max_tokens=400)),
+        )
+        await anext(stream)
+        await stream.aclose()
+        await sampler.sample(request)
+        assert sampler.counters.computed - before < 10
+
+        stream = sampler.sample_stream(replace(request, max_tokens=400))
+        await anext(stream)
+        await sampler.close()
+        with pytest.raises(FaultError, match="closed"):
+            await anext(stream)

@@ -7,6 +7,7 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from patchgym.agents.chat import Chat, ChatSettings
+from patchgym.agents.gateway.serving import ServingResponder
 from patchgym.agents.history import History
 from patchgym.agents.model import Budgets, RecordingModel, SamplingSettings
 from patchgym.rollout.actors import Job, SamplerActor
@@ -42,6 +43,12 @@ def scripted_model(chat, script, *, canonical=True, max_tokens=2048, **budgets):
     sampling = SamplingSettings(max_tokens=max_tokens)
     model = RecordingModel(sampler, chat, sampling, Budgets(**budgets), episode="e", seed=7)
     return model, sampler
+
+
+def responder_for(sampler, context=32768, log=None, **defaults):
+    """What `serve` puts behind its gateway, for a scripted sampler."""
+    sampling = SamplingSettings(**defaults)
+    return ServingResponder(sampler, sampler.chat, sampling, context=context, seed=7, log=log)
 
 
 def written(chat, reply):

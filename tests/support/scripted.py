@@ -1,6 +1,7 @@
 """A Sampler that plays the model from a script."""
 
 import asyncio
+from dataclasses import replace
 
 from patchgym.records import Sample
 
@@ -63,3 +64,16 @@ class ScriptedSampler:
 
     async def close(self):
         pass
+
+
+class StreamingSampler(ScriptedSampler):
+    """The same, shown `stride` tokens at a time."""
+
+    stride = 1
+
+    async def sample_stream(self, request):
+        sample = await self.sample(request)
+        for end in range(self.stride, len(sample.token_ids), self.stride):
+            ids, logprobs = sample.token_ids[:end], sample.logprobs[:end]
+            yield replace(sample, token_ids=ids, logprobs=logprobs, finish="length")
+        yield sample

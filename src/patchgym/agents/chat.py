@@ -132,17 +132,15 @@ class Chat:
     def parse(self, prompt: Prompt, sampled_ids: Sequence[int], number: int = 0) -> Reply:
         """Read a sample. `number` makes the ids of its tool calls unique in the episode."""
         body = self.without_stop(sampled_ids)
-        text, thinking, malformed = self._codec.decode(body), "", None
-        if self._thinks:
-            opened = "<think>" if prompt.text.rstrip().endswith("<think>") else ""
-            thinking, text = dialects.split_thinking(opened + text)
+        thinking, text = self._split_thinking(prompt, self._codec.decode(body))
+        malformed = None
         found: list[tuple[str, dict[str, Any]]] = []
         try:
             if prompt.tools:
                 text, found = dialects.split_calls(text, self.dialect, prompt.tools)
         except ValueError as error:
             malformed = unescape(str(error))
-        text, thinking = unescape(text).lstrip("\n").rstrip(), unescape(thinking)
+        text, thinking = _trimmed(text), unescape(thinking)
         calls = tuple(
             ToolCall(f"call_{number}_{index}", name, arguments)
             for index, (name, arguments) in enumerate(unescape(found))
@@ -157,6 +155,20 @@ class Chat:
             prompt_tokens=len(prompt.ids),
             sampled_tokens=len(sampled_ids),
         )
+
+    def parse_settled(self, prompt: Prompt, sampled_ids: Sequence[int]) -> tuple[str, str]:
+        """The thinking and the text that `parse` will begin with, however this sample goes on."""
+        text = self._codec.decode_settled(self.without_stop(sampled_ids))
+        thinking, text = self._split_thinking(prompt, dialects.UNFINISHED_TAG.sub("", text))
+        if prompt.tools:  # only at the end is it known whether the calls can be read, or stay text
+            text = text.partition(dialects.OPEN)[0]
+        return unescape(thinking), _trimmed(text)
+
+    def _split_thinking(self, prompt: Prompt, text: str) -> tuple[str, str]:
+        if not self._thinks:
+            return "", text
+        opened = "<think>" if prompt.text.rstrip().endswith("<think>") else ""
+        return dialects.split_thinking(opened + text)
 
     def without_stop(self, ids: Sequence[int]) -> tuple[int, ...]:
         return tuple(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
@@ -186,6 +198,10 @@ class Chat:
                 history.add(prompt, ids, message)
                 calls.append(Call(prompt_ids=prompt.ids, sampled_ids=ids))
         return calls
+
+
+def _trimmed(escaped: str) -> str:
+    return unescape(escaped).lstrip("\n").rstrip()
 
 
 def _template(tokenizer: PreTrainedTokenizerFast, path: Path | None) -> str:

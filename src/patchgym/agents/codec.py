@@ -76,6 +76,14 @@ class Codec:
                 pieces.append(self.escape(text))
         return "".join(pieces)
 
+    def decode_settled(self, ids: Sequence[int]) -> str:
+        """The same, less the bytes at the end that further ids may join into a character."""
+        end, spelling = len(ids), self._tokenizer.backend_tokenizer.id_to_token
+        # SentencePiece decodes a run of byte tokens as one: a bad byte spoils those before it.
+        while end and (spelling(ids[end - 1]) or "").startswith("<0x"):
+            end -= 1
+        return self.decode(ids[:end]).rstrip("\ufffd")
+
 
 def unescape(value: Any) -> Any:
     return _map_text(lambda text: _ESCAPED.sub(r"\1", text), value)

@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import Field, field_validator
 
 from patchgym import settings
+from patchgym.agents.gateway.episode import EpisodeResponder
 from patchgym.agents.gateway.server import MODEL_NAME, Gateway
 from patchgym.agents.programs import refuse_installed_copy, with_interpreters
 from patchgym.errors import FaultError, InputError
@@ -48,11 +49,15 @@ class CommandAgent:
 
     async def __call__(self, task: Task, sandbox: Sandbox, model: Model) -> str | None:
         refuse_installed_copy(task, self.settings.mounts)
-        async with Gateway.for_episode(model) as gateway, sandbox.relay(gateway.handle) as port:
-            values = {"url": f"http://127.0.0.1:{port}", "key": gateway.token or ""}
+        episode = EpisodeResponder(model)
+        async with (
+            Gateway(episode, episode.token) as gateway,
+            sandbox.relay(gateway.handle) as port,
+        ):
+            values = {"url": f"http://127.0.0.1:{port}", "key": episode.token}
             values |= {"model": MODEL_NAME, "task": task.brief.replace("\0", "")}
             running = asyncio.ensure_future(self._run(sandbox, values))
-            over = asyncio.ensure_future(gateway.session.over.wait())
+            over = asyncio.ensure_future(episode.over.wait())
             try:
                 # Once no call can succeed, the program would only sit out its retries.
                 await asyncio.wait([running, over], return_when=asyncio.FIRST_COMPLETED)
@@ -61,11 +66,10 @@ class CommandAgent:
                 over.cancel()
                 await asyncio.gather(running, over, return_exceptions=True)
             failure = None if running.cancelled() else running.exception()
-            session = gateway.session
-            if problem := session.fault or failure or session.spent:
+            if problem := episode.fault or failure or episode.spent:
                 raise problem
         result = running.result()
-        if not session.answered:
+        if not episode.answered:
             raise self._never_called(result)
         return await self.answer(result, sandbox)
 

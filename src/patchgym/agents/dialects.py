@@ -35,6 +35,7 @@ _XML_CALLS = {
 _WHOLE_XML = re.compile(
     r"\s*<function=[^\n>]+>\s*(<parameter=[^>\n]+>.*</parameter>\s*)?</function>\s*", re.DOTALL
 )
+UNFINISHED_TAG = re.compile(r"</?[a-z_]{0,9}\Z")  # may become one of thinking, or of a call
 
 
 def dialect_of(template: str) -> Dialect:

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
 
+from patchgym.agents.codec import whole_characters
 from patchgym.agents.conversation import Conversation, Entry, key_after
 from patchgym.agents.messages import normalise
-from patchgym.records import Ids, Message, Tool
+from patchgym.records import Call, Ids, Message, Reply, Sample, Tool
 
 if TYPE_CHECKING:
     from patchgym.agents.chat import Chat
@@ -35,6 +36,15 @@ class Prompt:
     """The number of that exchange."""
     key: bytes
     """Stands for the messages."""
+
+    def call(self, sample: Sample) -> Call:
+        return Call(
+            prompt_ids=self.ids,
+            sampled_ids=sample.token_ids,
+            logprobs=sample.logprobs,
+            policy_version=sample.policy_version,
+            finish=sample.finish,
+        )
 
 
 class _Trace(NamedTuple):
@@ -80,6 +90,15 @@ class History:
         self._last = None
         if self._limit is not None and len(self._exchanges) > self._limit:
             del self._exchanges[next(iter(self._exchanges))]
+
+    def record(self, prompt: Prompt, call: Call, number: int) -> tuple[Reply, Call]:
+        """Add a sampled exchange. Returns its reply, and the Call with its messages for readers."""
+        reply = self._chat.parse(prompt, call.sampled_ids, number)
+        self.add(prompt, call.sampled_ids, reply.message)
+        turn = (*whole_characters(prompt.messages[prompt.seen :]), reply.message)
+        offered = tuple(prompt.tools) if prompt.continues is None else ()
+        readable = {"turn": turn, "continues": prompt.continues, "tools": offered}
+        return reply, call.model_copy(update=readable)
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Prompt:
         if self._conversation.update(messages, tools) or self._last is None:

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pydantic import Field
 
 from patchgym.agents.chat import Chat
-from patchgym.agents.codec import whole_characters
 from patchgym.agents.history import History, Prompt
 from patchgym.errors import BudgetSpent, faults_as
 from patchgym.protocols import Sampler
@@ -88,12 +87,8 @@ class ChatModel(Ledger, ABC):
         room = self._budgets.context - len(prompt.ids)
         with self._call(room, max_tokens) as (number, seed, limit):
             call = await self._draw(prompt, seed, limit)
-        reply = self._chat.parse(prompt, call.sampled_ids, number)
-        self._history.add(prompt, call.sampled_ids, reply.message)
-        turn = (*whole_characters(prompt.messages[prompt.seen :]), reply.message)
-        offered = tuple(tools) if prompt.continues is None else ()
-        readable = {"turn": turn, "continues": prompt.continues, "tools": offered}
-        self.calls.append(call.model_copy(update=readable))
+        reply, call = self._history.record(prompt, call, number)
+        self.calls.append(call)
         return reply
 
     @abstractmethod
@@ -130,10 +125,4 @@ class RecordingModel(ChatModel):
         )
         with faults_as("sampler"):
             sample = await self._sampler.sample(request)
-        return Call(
-            prompt_ids=prompt.ids,
-            sampled_ids=sample.token_ids,
-            logprobs=sample.logprobs,
-            policy_version=sample.policy_version,
-            finish=sample.finish,
-        )
+        return prompt.call(sample)

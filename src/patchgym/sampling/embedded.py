@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -48,6 +48,7 @@ class EmbeddedSampler:
         self._arriving: dict[Draft, asyncio.Future[None]] = {}
         self._calls: dict[Draft, asyncio.Future[None]] = {}
         self._driver: asyncio.Task[None] | None = None
+        self._stepped = asyncio.Event()
 
     @property
     def counters(self) -> Counters:
@@ -61,14 +62,25 @@ class EmbeddedSampler:
 
     async def sample(self, request: SampleRequest) -> Sample:
         async with self._gate.passing():
-            draft, loop = self._worker.draft(request), asyncio.get_running_loop()
-            if not self._arriving:
-                loop.call_soon(self._join)  # after all that runs in this turn of the loop
-            self._arriving[draft] = over = loop.create_future()
-            await over
-            if draft.error or not draft.finish:
-                raise draft.error or FaultError("sampler", "the sampler was closed")
-            return Sample(tuple(draft.tokens), tuple(draft.logprobs), draft.finish, self.version)
+            draft = self._worker.draft(request)
+            await self._enter(draft)
+            return self._finished(draft)
+
+    async def sample_stream(self, request: SampleRequest) -> AsyncGenerator[Sample]:
+        """The sample so far, whenever it has grown, and then whole. Closing it ends the call."""
+        async with self._gate.passing():
+            draft = self._worker.draft(request)
+            over, shown = self._enter(draft), 0
+            try:
+                while not over.done():
+                    await self._stepped.wait()
+                    # The thread draws on meanwhile, and adds each log-prob after its token.
+                    if not over.done() and len(logprobs := tuple(draft.logprobs)) > shown:
+                        shown = len(logprobs)
+                        yield Sample(tuple(draft.tokens[:shown]), logprobs, "length", self.version)
+            finally:
+                over.cancel()
+            yield self._finished(draft)
 
     async def forget(self) -> None:
         async with self._gate.held():
@@ -90,10 +102,27 @@ class EmbeddedSampler:
         for over in (self._arriving | self._calls).values():
             if not over.done():
                 over.set_result(None)
+        self._wake_streams()
         if self._driver:
             await self._driver
         if hasattr(self, "_worker"):
             await self._run(self._worker.unload)
+
+    def _enter(self, draft: Draft) -> asyncio.Future[None]:
+        loop = asyncio.get_running_loop()
+        if not self._arriving:
+            loop.call_soon(self._join)  # after all that runs in this turn of the loop
+        self._arriving[draft] = loop.create_future()
+        return self._arriving[draft]
+
+    def _finished(self, draft: Draft) -> Sample:
+        if draft.error or not draft.finish:
+            raise draft.error or FaultError("sampler", "the sampler was closed")
+        return Sample(tuple(draft.tokens), tuple(draft.logprobs), draft.finish, self.version)
+
+    def _wake_streams(self) -> None:
+        self._stepped.set()
+        self._stepped.clear()
 
     def _join(self) -> None:
         self._calls |= self._arriving
@@ -108,6 +137,7 @@ class EmbeddedSampler:
                 if draft.is_over and not self._calls[draft].done():
                     self._calls[draft].set_result(None)
             self._calls = {draft: over for draft, over in self._calls.items() if not over.done()}
+            self._wake_streams()
         self._calls = {}
         self._thread.submit(release_math_threads)
 

@@ -1,5 +1,1 @@
-"""Serves a Model over the HTTP protocols that outside agents speak."""
-
-from patchgym.agents.gateway.server import Gateway
-
-__all__ = ["Gateway"]
+"""Serves a model over the HTTP protocols that outside agents speak."""

@@ -5,7 +5,17 @@ from collections.abc import Iterator
 
 from pydantic import Field, PositiveInt
 
-from patchgym.agents.gateway.wire import Body, Json, Kind, Query, Refusal, function_tool, until_stop
+from patchgym.agents.gateway.wire import (
+    Body,
+    Json,
+    Kind,
+    Query,
+    Refusal,
+    Stops,
+    function_tool,
+    growth,
+    until_stop,
+)
 from patchgym.agents.messages import assistant, system, text_of
 from patchgym.records import Message, Reply
 
@@ -19,6 +29,11 @@ _ERRORS: dict[Kind, tuple[int, str]] = {
     "size": (413, "request_too_large"),
     "fault": (500, "api_error"),
 }
+_EMPTY: dict[str, Json] = {
+    "thinking": {"thinking": "", "signature": ""},
+    "text": {"text": ""},
+    "tool_use": {"input": {}},
+}
 
 
 class Messages(Body):
@@ -28,7 +43,7 @@ class Messages(Body):
     tools: list[Json] | None = None
     tool_choice: Json | None = None
     thinking: Json | None = None
-    stop_sequences: list[str] | None = None
+    stop_sequences: Stops | None = None
 
     def query(self) -> Query:
         if self.messages[-1]["role"] == "assistant":
@@ -42,15 +57,15 @@ class Messages(Body):
             if tool.get("type") in (None, "custom")  # nothing here could run a hosted tool
         ]
         offered = (self.tool_choice or {}).get("type") != "none"
-        return Query(messages, tools if offered else [], self.max_tokens)
+        return Query(messages, tools if offered else [], self.max_tokens, self.stop_sequences or ())
 
-    def response(self, reply: Reply, name: str) -> Json:
+    def response(self, reply: Reply, whole: bool) -> Json:
         text, stop = until_stop(reply.text, self.stop_sequences or [])
         calls = () if stop else reply.tool_calls
         content: list[Json] = []
         if reply.reasoning and self.thinking and self.thinking.get("type") != "disabled":
-            content.append({"type": "thinking", "thinking": reply.reasoning, "signature": name})
-        if text or not calls:
+            content.append({"type": "thinking", "thinking": reply.reasoning, "signature": self._id})
+        if text or (whole and not calls):
             content.append({"type": "text", "text": text})
         for call in calls:
             content.append(
@@ -58,7 +73,7 @@ class Messages(Body):
             )
         finish = "max_tokens" if reply.finish == "length" else "end_turn"
         return {
-            "id": f"msg_{name}",
+            "id": f"msg_{self._id}",
             "type": "message",
             "role": "assistant",
             "model": self.model,
@@ -68,24 +83,31 @@ class Messages(Body):
             "usage": {"input_tokens": reply.prompt_tokens, "output_tokens": reply.sampled_tokens},
         }
 
-    def events(self, response: Json) -> Iterator[Json]:
+    def events(self, before: Json | None, response: Json, whole: bool) -> Iterator[Json]:
         ending = {key: response[key] for key in ("stop_reason", "stop_sequence")}
-        begun = {"content": [], "usage": response["usage"] | {"output_tokens": 0}}
-        yield {"type": "message_start", "message": response | dict.fromkeys(ending) | begun}
-        for index, block in enumerate(response["content"]):
-            empty: Json
-            if block["type"] == "tool_use":
-                empty = {"input": {}}
-                deltas = [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
-            else:
-                empty = {key: "" for key in block if key != "type"}
-                deltas = [{"type": f"{key}_delta", key: block[key]} for key in empty]
-            yield {"type": "content_block_start", "index": index, "content_block": block | empty}
-            for delta in deltas:
-                yield {"type": "content_block_delta", "index": index, "delta": delta}
-            yield {"type": "content_block_stop", "index": index}
-        yield {"type": "message_delta", "delta": ending, "usage": response["usage"]}
-        yield {"type": "message_stop"}
+        if before is None:
+            before = {"content": [], "usage": response["usage"] | {"output_tokens": 0}}
+            yield {"type": "message_start", "message": response | dict.fromkeys(ending) | before}
+        for index, sent, block, ends in growth(before["content"], response["content"], whole):
+            kind, at = block["type"], {"index": index}
+            if sent is None:
+                sent = block | _EMPTY[kind]
+                yield {"type": "content_block_start", **at, "content_block": sent}
+            deltas = []
+            if kind == "tool_use":
+                deltas.append(("input_json", "partial_json", json.dumps(block["input"])))
+            elif new := block[kind].removeprefix(sent[kind]):
+                deltas.append((kind, kind, new))
+            if ends and kind == "thinking":
+                deltas.append(("signature", "signature", block["signature"]))
+            for name, key, value in deltas:
+                delta = {"type": f"{name}_delta", key: value}
+                yield {"type": "content_block_delta", **at, "delta": delta}
+            if ends:
+                yield {"type": "content_block_stop", **at}
+        if whole:
+            yield {"type": "message_delta", "delta": ending, "usage": response["usage"]}
+            yield {"type": "message_stop"}
 
     @staticmethod
     def error(refusal: Refusal) -> tuple[int, Json]:

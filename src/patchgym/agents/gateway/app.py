@@ -5,25 +5,28 @@ import hmac
 import ipaddress
 import json
 import math
-import secrets
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
-from fastapi import FastAPI, Request, Response
 from pydantic import ValidationError
-from starlette.requests import ClientDisconnect
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
 
 from patchgym.agents.codec import whole_characters
 from patchgym.agents.gateway.anthropic import Messages, TokenCount
 from patchgym.agents.gateway.completions import Completions
 from patchgym.agents.gateway.responses import Responses
-from patchgym.agents.gateway.session import Session
-from patchgym.agents.gateway.wire import Body, Json, Query, Refusal
+from patchgym.agents.gateway.wire import Body, Json, Query, Refusal, Responder
 from patchgym.agents.messages import MAX_DEPTH, check_depth, normalise
 from patchgym.errors import InputError
 from patchgym.records import Reply
 from patchgym.settings import explain
 
 MAX_REQUEST_BYTES = 4 * 2**20
+# A request is read on the event loop, so these bound how long it keeps the others waiting.
+MAX_MESSAGES, MAX_VALUES = 4096, 50_000
 _PROTOCOLS: dict[str, type[Body]] = {
     "/v1/chat/completions": Completions,
     "/v1/responses": Responses,
@@ -33,39 +36,69 @@ _PROTOCOLS: dict[str, type[Body]] = {
 ROUTES = (*(f"POST {path}" for path in _PROTOCOLS), "GET /v1/models", "GET /v1/models/{id}")
 
 
-def make_app(session: Session, token: str | None, name: str) -> FastAPI:
-    async def answer(request: Request) -> Response:
-        path = request.scope["path"].rstrip("/")  # `url` would end it at a decoded ? or #
+@dataclass
+class App:
+    responder: Responder
+    token: str | None
+    name: str
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        chunks = request.stream()
+        path = scope["path"].rstrip("/")  # `url` would end it at a decoded ? or #
         protocol = _PROTOCOLS.get(
             path, Messages if "anthropic-version" in request.headers else Completions
         )
-        try:
-            _admit(request, token)
-            if (request.method, path) == ("GET", "/v1/models"):
-                return _json(_models(name))
-            if request.method == "GET" and path.startswith("/v1/models/"):
-                if path.removeprefix("/v1/models/") != name.rstrip("/"):
-                    raise Refusal("model", f"the only model here is {name}")
-                return _json(_model(name))
-            if request.method != "POST" or path not in _PROTOCOLS:
-                raise Refusal("route", f"the routes are {', '.join(ROUTES)}")
-            body, query = _read(protocol, await _bounded_body(request))
-            if isinstance(body, TokenCount):
-                return _json({"input_tokens": session.count(query)})
-            reply = await _while_connected(request, session.reply(query))
-        except Refusal as refusal:
-            status, error = protocol.error(refusal)
-            return _json(error, status, {"x-should-retry": "false"})
-        except ClientDisconnect:
-            return Response(status_code=499)
-        response = body.response(reply, secrets.token_hex(12))
-        if not body.stream:
-            return _json(response)
-        return Response("".join(map(_event, body.events(response))), media_type="text/event-stream")
+        with suppress(ClientDisconnect):
+            try:
+                _admit(request, self.token)
+                if request.method == "POST" and path in _PROTOCOLS:
+                    body, query = _read(protocol, await _bounded_body(request, chunks))
+                    await _while_connected(request, self._answer(body, query, send))
+                else:
+                    await _send_json(send, self._look_up(request.method, path))
+            except Refusal as refusal:
+                status, error = protocol.error(refusal)
+                await _send_json(send, error, status)
+            # Many clients read only once they have sent it all, and closing would reset them.
+            async for _ in chunks:
+                pass
+            await send({"type": "http.response.body"})
 
-    app = FastAPI(openapi_url=None)
-    app.add_route("/{path:path}", answer, ["GET", "POST", "PUT", "PATCH", "DELETE"])
-    return app
+    def _look_up(self, method: str, path: str) -> Json:
+        if (method, path) == ("GET", "/v1/models"):
+            return _models(self.name)
+        if method != "GET" or not path.startswith("/v1/models/"):
+            raise Refusal("route", f"the routes are {', '.join(ROUTES)}")
+        if path.removeprefix("/v1/models/") != self.name.rstrip("/"):
+            raise Refusal("model", f"the only model here is {self.name}")
+        return _model(self.name)
+
+    async def _answer(self, body: Body, query: Query, send: Send) -> None:
+        if isinstance(body, TokenCount):
+            await _send_json(send, {"input_tokens": self.responder.count(query)})
+        elif body.stream:
+            await self._stream(body, query, send)
+        else:
+            await _send_json(send, body.response(await self.responder.reply(query, None), True))
+
+    async def _stream(self, body: Body, query: Query, send: Send) -> None:
+        """It begins with the first token, so that a refusal before that has its own status."""
+        sent: Json | None = None
+
+        async def show(reply: Reply, whole: bool = False) -> None:
+            nonlocal sent
+            if sent is None:
+                await _begin(send, 200, {"content-type": "text/event-stream; charset=utf-8"})
+            before, sent = sent, body.response(reply, whole)
+            await _write(send, "".join(map(_event, body.events(before, sent, whole))))
+
+        try:
+            await show(await self.responder.reply(query, show), True)
+        except Refusal as refusal:
+            if sent is None:
+                raise
+            await _write(send, _event(body.error_event(refusal)))
 
 
 def is_loopback(host: str) -> bool:
@@ -87,12 +120,12 @@ def _admit(request: Request, token: str | None) -> None:
         raise Refusal("key", "the API key is missing or wrong")
 
 
-async def _bounded_body(request: Request) -> bytes:
+async def _bounded_body(request: Request, chunks: AsyncIterator[bytes]) -> bytes:
     too_large = Refusal("size", f"a request may have {MAX_REQUEST_BYTES // 2**20} MiB at most")
     if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
         raise too_large
     data = bytearray()
-    async for chunk in request.stream():
+    async for chunk in chunks:
         data += chunk
         if len(data) > MAX_REQUEST_BYTES:
             raise too_large
@@ -104,12 +137,16 @@ def _read(protocol: type[Body], data: bytes) -> tuple[Body, Query]:
         given = json.loads(data, parse_float=_finite, parse_constant=_finite)
         if not isinstance(given, dict):
             raise ValueError("it is not a JSON object")
+        _check_size(given)
         check_depth(given, 2 * MAX_DEPTH)  # a call's arguments come back inside it
         body = protocol.model_validate(whole_characters(given))
         query = body.query()
-        if not normalise(query.messages):
+        if len(query.messages) > MAX_MESSAGES:
+            raise Refusal("size", f"a request may have {MAX_MESSAGES:,} messages at most")
+        if not (messages := normalise(query.messages)):
             raise ValueError("there are no messages")
-        return body, query
+        _check_size(messages)  # with the JSON in their calls' arguments
+        return body, replace(query, options=body.model_extra or {})
     except ValidationError as error:
         cause = explain(error)
     except KeyError as error:
@@ -119,6 +156,15 @@ def _read(protocol: type[Body], data: bytes) -> tuple[Body, Query]:
     raise Refusal("request", f"the request cannot be read: {cause}")
 
 
+def _check_size(given: object) -> None:
+    values = [given]
+    for value in values:  # which grows
+        if isinstance(value, dict | list):
+            values += value.values() if isinstance(value, dict) else value
+        if len(values) > MAX_VALUES:
+            raise Refusal("size", f"a request may have {MAX_VALUES:,} JSON values at most")
+
+
 def _finite(text: str) -> float:
     """Parts of a request are echoed, and a client cannot read `NaN` or `Infinity`."""
     if not math.isfinite(number := float(text)):
@@ -126,13 +172,13 @@ def _finite(text: str) -> float:
     return number
 
 
-async def _while_connected(request: Request, reply: Awaitable[Reply]) -> Reply:
-    answered, left = asyncio.ensure_future(reply), asyncio.ensure_future(request.receive())
+async def _while_connected(request: Request, answer: Awaitable[None]) -> None:
+    answered, left = asyncio.ensure_future(answer), asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([answered, left], return_when=asyncio.FIRST_COMPLETED)
         if not answered.done():
             raise ClientDisconnect
-        return answered.result()
+        answered.result()
     finally:
         answered.cancel()
         left.cancel()
@@ -150,8 +196,19 @@ def _models(name: str) -> Json:
     return {"object": "list", "data": [_model(name)], **page}
 
 
-def _json(content: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(json.dumps(content), status, headers, "application/json")
+async def _send_json(send: Send, content: Json, status: int = 200) -> None:
+    text = json.dumps(content)
+    headers = {"content-type": "application/json", "content-length": str(len(text))}
+    await _begin(send, status, headers if status == 200 else headers | {"x-should-retry": "false"})
+    await _write(send, text)
+
+
+async def _begin(send: Send, status: int, headers: dict[str, str]) -> None:
+    await send({"type": "http.response.start", "status": status, "headers": Headers(headers).raw})
+
+
+async def _write(send: Send, text: str) -> None:
+    await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
 
 
 def _event(event: Json | str) -> str:

@@ -1,12 +1,11 @@
 """OpenAI Chat Completions."""
 
-import time
 from collections.abc import Iterator
 from typing import Literal
 
 from pydantic import Field, PositiveInt
 
-from patchgym.agents.gateway.wire import Body, Json, Query, function_tool, until_stop
+from patchgym.agents.gateway.wire import Body, Json, Query, Stops, function_tool, until_stop
 from patchgym.records import Reply
 
 
@@ -16,27 +15,30 @@ class Completions(Body):
     tool_choice: str | Json | None = None
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
-    stop: str | list[str] | None = None
+    stop: str | Stops | None = None
     n: Literal[1] | None = None
     stream_options: Json | None = None
 
     def query(self) -> Query:
         tools = [function_tool(tool["function"]) for tool in self.tools or ()]
         limit = self.max_completion_tokens or self.max_tokens
-        return Query(self.messages, [] if self.tool_choice == "none" else tools, limit)
+        return Query(self.messages, [] if self.tool_choice == "none" else tools, limit, self._stops)
 
-    def response(self, reply: Reply, name: str) -> Json:
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        text, stop = until_stop(reply.text, stops)
+    @property
+    def _stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    def response(self, reply: Reply, whole: bool) -> Json:
+        text, stop = until_stop(reply.text, self._stops)
         message = reply.message | {"content": text or (None if reply.tool_calls else "")}
         finish: str = "tool_calls" if reply.tool_calls else reply.finish
         if stop:
             message, finish = message | {"content": text}, "stop"
             message.pop("tool_calls", None)
         return {
-            "id": f"chatcmpl-{name}",
+            "id": f"chatcmpl-{self._id}",
             "object": "chat.completion",
-            "created": int(time.time()),
+            "created": self._created,
             "model": self.model,
             "choices": [{"index": 0, "message": message, "finish_reason": finish}],
             "usage": {
@@ -46,7 +48,7 @@ class Completions(Body):
             },
         }
 
-    def events(self, response: Json) -> Iterator[Json | str]:
+    def events(self, before: Json | None, response: Json, whole: bool) -> Iterator[Json | str]:
         [choice] = response["choices"]
         message = choice["message"]
         head = response | {"object": "chat.completion.chunk", "usage": None}
@@ -54,10 +56,16 @@ class Completions(Body):
         def chunk(delta: Json, finish: str | None = None) -> Json:
             return head | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
 
-        yield chunk({"role": "assistant"})
+        if before is None:
+            yield chunk({"role": "assistant"})
+        sent = before["choices"][0]["message"] if before else {}
         for key in ("reasoning_content", "content"):
-            if message.get(key) is not None:
-                yield chunk({key: message[key]})
+            if new := (message.get(key) or "").removeprefix(sent.get(key, "")):
+                yield chunk({key: new})
+        if not whole:
+            return
+        if message["content"] == "":
+            yield chunk({"content": ""})
         for index, call in enumerate(message.get("tool_calls", ())):
             yield chunk({"tool_calls": [call | {"index": index}]})
         yield chunk({}, choice["finish_reason"])

@@ -1,12 +1,12 @@
 """OpenAI Responses, without state on the server: each request carries its whole input."""
 
 import json
-import time
 from collections.abc import Iterator
+from itertools import count
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, PrivateAttr
 
-from patchgym.agents.gateway.wire import Body, Json, Query, function_tool
+from patchgym.agents.gateway.wire import Body, Json, Query, Refusal, function_tool, growth
 from patchgym.agents.messages import assistant, system, text_of, user
 from patchgym.records import Message, Reply, Tool
 
@@ -19,6 +19,7 @@ class Responses(Body):
     max_output_tokens: PositiveInt | None = None
     previous_response_id: str | None = None
     conversation: str | Json | None = None
+    _numbers: Iterator[int] = PrivateAttr(default_factory=count)
 
     def query(self) -> Query:
         if self.previous_response_id or self.conversation:
@@ -40,16 +41,16 @@ class Responses(Body):
                     name = f"{tool['name']}.{member['name']}" if grouped else member["name"]
                     yield function_tool(member | {"name": name})
 
-    def response(self, reply: Reply, name: str) -> Json:
+    def response(self, reply: Reply, whole: bool) -> Json:
         output: list[Json] = []
         if reply.reasoning:
             content = [{"type": "reasoning_text", "text": reply.reasoning}]
             output.append(
-                {"id": f"rs_{name}", "type": "reasoning", "summary": [], "content": content}
+                {"id": f"rs_{self._id}", "type": "reasoning", "summary": [], "content": content}
             )
-        if reply.text or not reply.tool_calls:
+        if reply.text or (whole and not reply.tool_calls):
             part = {"type": "output_text", "text": reply.text, "annotations": []}
-            message = {"id": f"msg_{name}", "type": "message", "status": "completed"}
+            message = {"id": f"msg_{self._id}", "type": "message", "status": "completed"}
             output.append(message | {"role": "assistant", "content": [part]})
         groups = [tool.get("name") for tool in self.tools or () if tool["type"] == "namespace"]
         for call in reply.tool_calls:
@@ -61,9 +62,9 @@ class Responses(Body):
             output.append(item | {"arguments": json.dumps(call.arguments, ensure_ascii=False)})
         cut = reply.finish == "length" and not reply.tool_calls
         return {
-            "id": f"resp_{name}",
+            "id": f"resp_{self._id}",
             "object": "response",
-            "created_at": int(time.time()),
+            "created_at": self._created,
             "model": self.model,
             "status": "incomplete" if cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
@@ -80,9 +81,14 @@ class Responses(Body):
             },
         }
 
-    def events(self, response: Json) -> Iterator[Json]:
-        for number, (kind, fields) in enumerate(_events(response)):
-            yield {"type": f"response.{kind}", "sequence_number": number, **fields}
+    def events(self, before: Json | None, response: Json, whole: bool) -> Iterator[Json]:
+        for kind, fields in _events(before, response, whole):
+            yield {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+    def error_event(self, refusal: Refusal) -> Json:
+        """The protocol has the fields at the top, and OpenAI's client looks under `error`."""
+        body = self.error(refusal)[1]
+        return body | body["error"] | {"type": "error", "sequence_number": next(self._numbers)}
 
 
 def _add(messages: list[Message], item: Json) -> None:
@@ -111,23 +117,30 @@ def _add(messages: list[Message], item: Json) -> None:
         raise ValueError(f"input items of type {kind!r} are not supported")
 
 
-def _events(response: Json) -> Iterator[tuple[str, Json]]:
-    begun: Json = {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
-    yield "created", {"response": response | begun}
-    yield "in_progress", {"response": response | begun}
-    for index, item in enumerate(response["output"]):
+def _events(before: Json | None, response: Json, whole: bool) -> Iterator[tuple[str, Json]]:
+    if before is None:
+        before = {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+        yield "created", {"response": response | before}
+        yield "in_progress", {"response": response | before}
+    for index, sent, item, ends in growth(before["output"], response["output"], whole):
         at = {"item_id": item["id"], "output_index": index}
-        empty: Json = {"arguments": ""} if item["type"] == "function_call" else {"content": []}
-        yield "output_item.added", {"output_index": index, "item": item | empty}
+        if sent is None:
+            empty: Json = {"arguments": ""} if item["type"] == "function_call" else {"content": []}
+            yield "output_item.added", {"output_index": index, "item": item | empty}
         if item["type"] == "function_call":
             yield "function_call_arguments.delta", at | {"delta": item["arguments"]}
             yield "function_call_arguments.done", at | {"arguments": item["arguments"]}
         else:
             [part] = item["content"]
             at |= {"content_index": 0}
-            yield "content_part.added", at | {"part": part | {"text": ""}}
-            yield f"{part['type']}.delta", at | {"delta": part["text"], "logprobs": []}
-            yield f"{part['type']}.done", at | {"text": part["text"], "logprobs": []}
-            yield "content_part.done", at | {"part": part}
-        yield "output_item.done", {"output_index": index, "item": item}
-    yield response["status"], {"response": response}
+            if sent is None:
+                yield "content_part.added", at | {"part": part | {"text": ""}}
+            if new := part["text"].removeprefix(sent["content"][0]["text"] if sent else ""):
+                yield f"{part['type']}.delta", at | {"delta": new, "logprobs": []}
+            if ends:
+                yield f"{part['type']}.done", at | {"text": part["text"], "logprobs": []}
+                yield "content_part.done", at | {"part": part}
+        if ends:
+            yield "output_item.done", {"output_index": index, "item": item}
+    if whole:
+        yield response["status"], {"response": response}

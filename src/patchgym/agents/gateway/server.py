@@ -1,7 +1,6 @@
 """The gateway as a server: on a port, or on connections that a sandbox's relay hands over."""
 
 import asyncio
-import secrets
 import socket
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -11,34 +10,24 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
-from patchgym.agents.gateway.app import is_loopback, make_app
-from patchgym.agents.gateway.session import Session
+from patchgym.agents.gateway.app import App, is_loopback
+from patchgym.agents.gateway.wire import Responder
 from patchgym.errors import InputError
-from patchgym.protocols import Model
 
 MODEL_NAME = "policy"
 
 
 class Gateway:
-    """Serves one Model until its `async with` ends. `token` opens this gateway and no other."""
+    """Serves until its `async with` ends. `token` opens this gateway and no other."""
 
-    def __init__(
-        self,
-        model: Model,
-        token: str | None,
-        *,
-        name: str = MODEL_NAME,
-        episode: bool,
-        context: int | None = None,
-    ) -> None:
+    def __init__(self, responder: Responder, token: str | None, name: str = MODEL_NAME) -> None:
         self.token = token
-        self.session = Session(model, episode=episode, context=context)
         self._listeners: list[asyncio.Server] = []
         self._closed = False
         # uvicorn's protocol without its Server, which would take over the process's signals.
         self._state = ServerState()
         self._config = uvicorn.Config(
-            make_app(self.session, token, name),
+            App(responder, token, name),
             ws="none",
             proxy_headers=False,
             log_config=None,
@@ -46,10 +35,6 @@ class Gateway:
             access_log=False,
             timeout_keep_alive=3600,  # an agent's connection rests while its tools run
         )
-
-    @classmethod
-    def for_episode(cls, model: Model) -> Self:
-        return cls(model, f"sk-{secrets.token_hex(24)}", episode=True)
 
     async def __aenter__(self) -> Self:
         return self
@@ -92,7 +77,7 @@ async def bind(
             "set a key with PATCHGYM_API_KEY or --api-key, or listen on 127.0.0.1"
         )
     try:
-        return await asyncio.get_running_loop().create_server(protocol, host, port)
+        return await asyncio.get_running_loop().create_server(protocol, host, port, backlog=4096)
     except OSError as error:
         raise InputError(
             f"cannot listen on {host}, port {port}: {error.strerror}. Choose another"

@@ -1,16 +1,22 @@
 """What the protocols have in common: one request for the model, and one set of refusals."""
 
+import secrets
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Protocol
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
 from patchgym.records import Message, Reply, Tool
 
 Json = dict[str, Any]
 Kind = Literal["request", "context", "budget", "key", "route", "model", "size", "fault"]
+Stops = Annotated[list[str], Field(max_length=256)]
+Show = Callable[[Reply], Awaitable[None]]
+
+OVERFLOW = "this model's maximum context length is exceeded. Shorten the messages"
 
 
 class Refusal(Exception):
@@ -24,25 +30,46 @@ class Query:
     messages: list[Message]
     tools: list[Tool]
     max_tokens: int | None
+    stops: Sequence[str] = ()
+    options: Json = field(default_factory=dict)
+    """The request's other fields, such as temperature, unchecked."""
+
+
+class Responder(Protocol):
+    """What stands behind a gateway: an episode's model, or that of `serve`. Raises Refusal."""
+
+    async def reply(self, query: Query, show: Show | None) -> Reply:
+        """`show` may get the reply's beginning, as it grows. Cancelled if the client leaves."""
+
+    def count(self, query: Query) -> int:
+        """The tokens of a prompt."""
 
 
 class Body(BaseModel, ABC):
-    """A protocol's request. Fields that it does not name, such as temperature, are ignored."""
+    """A protocol's request."""
+
+    model_config = ConfigDict(extra="allow")
 
     model: str = ""
     stream: bool | None = None
+    _id: str = PrivateAttr(default_factory=lambda: secrets.token_hex(12))
+    _created: int = PrivateAttr(default_factory=lambda: int(time.time()))
 
     @abstractmethod
     def query(self) -> Query:
         """What it asks of the model."""
 
     @abstractmethod
-    def response(self, reply: Reply, name: str) -> Json:
-        """The whole answer. `name` is unique to it."""
+    def response(self, reply: Reply, whole: bool) -> Json:
+        """The answer, or as much of it as has been sampled."""
 
     @abstractmethod
-    def events(self, response: Json) -> Iterator[Json | str]:
-        """The same answer as a stream."""
+    def events(self, before: Json | None, response: Json, whole: bool) -> Iterator[Json | str]:
+        """What takes a stream on from the response `before`, or from its start, to this one."""
+
+    def error_event(self, refusal: Refusal) -> Json:
+        """Ends a stream that has begun."""
+        return self.error(refusal)[1]
 
     @staticmethod
     def error(refusal: Refusal) -> tuple[int, Json]:
@@ -77,7 +104,16 @@ def function_tool(fields: Json) -> Tool:
     return {"type": "function", "function": function}
 
 
-def until_stop(text: str, stops: list[str]) -> tuple[str, str | None]:
+def growth(
+    before: list[Json], blocks: list[Json], whole: bool
+) -> Iterator[tuple[int, Json | None, Json, bool]]:
+    """Each block that is still open: its index, what it was, what it is, and whether it ends."""
+    for index in range(max(len(before) - 1, 0), len(blocks)):
+        earlier = before[index] if index < len(before) else None
+        yield index, earlier, blocks[index], whole or index < len(blocks) - 1
+
+
+def until_stop(text: str, stops: Sequence[str]) -> tuple[str, str | None]:
     """The text before the first stop string, and that string."""
     found = sorted((text.index(stop), stop) for stop in stops if stop and stop in text)
     return (text[: found[0][0]], found[0][1]) if found else (text, None)

@@ -3,16 +3,16 @@
 import asyncio
 import hashlib
 import json
+import secrets
 from dataclasses import dataclass
 
-from patchgym.agents.gateway.wire import Query, Refusal
+from patchgym.agents.gateway.wire import OVERFLOW, Query, Refusal, Show
 from patchgym.agents.messages import user
 from patchgym.errors import BudgetSpent, InputError, PatchgymError, faults_as
 from patchgym.protocols import Model
 from patchgym.records import Reply
 
 _MOST_REPEATS = 16
-_OVERFLOW = "this model's maximum context length is exceeded. Shorten the messages"
 
 
 @dataclass
@@ -22,12 +22,14 @@ class _Answer:
     asked: int = 0
 
 
-class Session:
-    def __init__(self, model: Model, *, episode: bool, context: int | None = None) -> None:
+class EpisodeResponder:
+    """The run's sampling settings hold, whatever a request asks for."""
+
+    def __init__(self, model: Model) -> None:
+        self.token = f"sk-{secrets.token_hex(24)}"
         self._model = model
-        self._context = context
-        self._episode = episode
-        self._answers: dict[object, _Answer] = {}
+        self._context: int | None = None
+        self._answers: dict[bytes, _Answer] = {}
         self.over = asyncio.Event()
         """Set once no further call can succeed, or count."""
         self.fault: PatchgymError | None = None
@@ -35,12 +37,13 @@ class Session:
         """An overflow of the context is forgotten if the agent recovers from it."""
         self.answered = False
 
-    async def reply(self, query: Query) -> Reply:
-        """Cancel it when the client leaves. The call ends with the last one who waits for it."""
+    async def reply(self, query: Query, show: Show | None) -> Reply:
+        """The call ends with the last one who waits for it. Nothing is shown early: an agent
+        could act on that and leave, and its tokens would be in no Call."""
         if self.over.is_set():
             raise _refusal(self.fault or self.spent)
         # A retry gets the first answer again, so that nothing is trained on twice.
-        key = _digest(query) if self._episode else object()
+        key = _digest(query)
         if key not in self._answers:
             self._answers[key] = _Answer(asyncio.create_task(self._call(query)))
         answer = self._answers[key]
@@ -52,7 +55,7 @@ class Session:
             return await asyncio.shield(answer.task)
         finally:
             answer.waiting -= 1
-            if not answer.waiting and not (self._episode and _succeeded(answer.task)):
+            if not answer.waiting and not _succeeded(answer.task):
                 del self._answers[key]
                 answer.task.cancel()
 
@@ -90,7 +93,7 @@ class Session:
             self.fault = self.fault or problem
         elif not self.over.is_set():
             self.spent = problem
-        if self._episode and not _is_overflow(problem):
+        if not _is_overflow(problem):
             self.over.set()
         return _refusal(problem)
 
@@ -99,7 +102,7 @@ def _refusal(problem: PatchgymError | BudgetSpent | None) -> Refusal:
     if isinstance(problem, PatchgymError):
         return Refusal("fault", str(problem))
     if _is_overflow(problem):
-        return Refusal("context", _OVERFLOW)
+        return Refusal("context", OVERFLOW)
     return Refusal("budget", f"the episode's budget of {problem} is spent")
 
 
@@ -112,4 +115,5 @@ def _succeeded(task: asyncio.Task[Reply]) -> bool:
 
 
 def _digest(query: Query) -> bytes:
-    return hashlib.sha256(json.dumps(vars(query), sort_keys=True).encode()).digest()
+    asked = [query.messages, query.tools, query.max_tokens]
+    return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).digest()

@@ -1,0 +1,151 @@
+"""The model behind `serve`: no budget, the client's own settings, and tokens as they are drawn."""
+
+import asyncio
+from bisect import bisect_left
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from itertools import count
+from typing import Protocol, TextIO, runtime_checkable
+
+from pydantic import BaseModel, Field, ValidationError
+
+from patchgym.agents.chat import Chat
+from patchgym.agents.gateway.wire import OVERFLOW, Kind, Query, Refusal, Show, until_stop
+from patchgym.agents.history import History, Prompt
+from patchgym.agents.messages import reply_message
+from patchgym.agents.model import SamplingSettings
+from patchgym.errors import InputError, PatchgymError, faults_as
+from patchgym.protocols import Sampler
+from patchgym.records import Reply, Sample, SampleRequest, derive_seed
+from patchgym.settings import explain
+
+CALLS_AT_ONCE = 512  # and as many exchanges are remembered
+_GREEDY_BELOW = 1e-5  # a temperature or top_p near 0 would leave no finite logit
+# Settings that no sampler has, with the values at which they ask for nothing.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "top_k": (0, -1),
+    "min_p": (0,),
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "repetition_penalty": (1,),
+    "logit_bias": ({},),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+}
+
+
+@runtime_checkable
+class _Streams(Protocol):
+    def sample_stream(self, request: SampleRequest) -> AsyncGenerator[Sample]: ...
+
+
+class _Options(BaseModel):
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    seed: int | None = None
+
+
+class ServingResponder:
+    """Keeps no Call, but writes each to `log`."""
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        chat: Chat,
+        defaults: SamplingSettings,
+        *,
+        context: int,
+        seed: int,
+        log: TextIO | None = None,
+    ) -> None:
+        self._sampler, self._chat, self._defaults = sampler, chat, defaults
+        self._context, self._seed, self._log = context, seed, log
+        self._history = History(chat, CALLS_AT_ONCE, context)
+        self._slots = asyncio.Semaphore(CALLS_AT_ONCE)
+        self._numbers = count()
+
+    def count(self, query: Query) -> int:
+        return len(self._prompt(query).ids)
+
+    async def reply(self, query: Query, show: Show | None) -> Reply:
+        options = _options(query)
+        async with self._slots:
+            prompt = self._prompt(query)
+            if len(prompt.ids) >= self._context:
+                raise Refusal("context", OVERFLOW)
+            number = next(self._numbers)
+            request = self._request(prompt, options, query.max_tokens, number)
+            try:
+                with faults_as("sampler"):
+                    sample = await self._sample(prompt, request, query.stops, show)
+            except PatchgymError as error:
+                kind: Kind = "request" if isinstance(error, InputError) else "fault"
+                raise Refusal(kind, str(error)) from None
+        reply, call = self._history.record(prompt, prompt.call(sample), number)
+        if self._log:
+            print(call.model_dump_json(), file=self._log, flush=True)
+        return reply
+
+    def _prompt(self, query: Query) -> Prompt:
+        try:
+            return self._history.prompt(query.messages, query.tools)
+        except InputError as error:
+            raise Refusal("request", str(error)) from None
+
+    def _request(
+        self, prompt: Prompt, options: _Options, max_tokens: int | None, number: int
+    ) -> SampleRequest:
+        """It names no episode, so calls are spread over the sampler's replicas."""
+        temperature = options.temperature
+        temperature = self._defaults.temperature if temperature is None else temperature
+        top_p = self._defaults.top_p if options.top_p is None else options.top_p
+        if min(temperature, top_p) < _GREEDY_BELOW:
+            temperature, top_p = 0.0, 1.0
+        source = (self._seed, number) if options.seed is None else (options.seed,)
+        limit = min(max_tokens or self._defaults.max_tokens, self._context - len(prompt.ids))
+        return SampleRequest(
+            prompt.ids.whole(), limit, derive_seed(*source), self._chat.stop_ids, temperature, top_p
+        )
+
+    async def _sample(
+        self, prompt: Prompt, request: SampleRequest, stops: Sequence[str], show: Show | None
+    ) -> Sample:
+        if not (isinstance(self._sampler, _Streams) and (show or stops)):
+            return await self._sampler.sample(request)
+        held = max(map(len, stops), default=0) - 1  # these characters may begin a stop string
+        async with aclosing(self._sampler.sample_stream(request)) as samples:
+            async for sample in samples:
+                thinking, text = self._chat.parse_settled(prompt, sample.token_ids)
+                if until_stop(text, stops)[1]:
+                    return self._cut_at_stop(prompt, sample, stops)
+                if show:
+                    text = text[:-held] if held > 0 else text
+                    message = reply_message(text, thinking, ())
+                    await show(Reply(message, text, thinking, prompt_tokens=len(prompt.ids)))
+        return sample
+
+    def _cut_at_stop(self, prompt: Prompt, sample: Sample, stops: Sequence[str]) -> Sample:
+        """How far the sampler has run on is a matter of timing, which must not show."""
+
+        def has_stop(length: int) -> bool:
+            _, text = self._chat.parse_settled(prompt, sample.token_ids[:length])
+            return until_stop(text, stops)[1] is not None
+
+        end = bisect_left(range(len(sample.token_ids)), True, key=has_stop)
+        ids, logprobs = sample.token_ids[:end], sample.logprobs[:end]
+        return replace(sample, token_ids=ids, logprobs=logprobs, finish="stop")
+
+
+def _options(query: Query) -> _Options:
+    for name, neutral in _UNSUPPORTED.items():
+        if query.options.get(name) not in (None, *neutral):
+            raise Refusal(
+                "request",
+                f"{name} is not supported: sampling here has temperature, top_p and seed only. "
+                "Leave it out",
+            )
+    try:
+        return _Options.model_validate(query.options)
+    except ValidationError as error:
+        raise Refusal("request", f"the request cannot be read: {explain(error)}") from None
