@@ -10,9 +10,9 @@ from support.chats import chat_for, responder_for, scripted_model, written
 from support.fuzzing import chances, damaged_bytes, damaged_value, nested
 from support.scripted import StreamingSampler
 
-from patchgym.agents.gateway.server import Gateway
-from patchgym.agents.history import History
-from patchgym.agents.messages import assistant, system, user
+from patchgym.chat.history import History
+from patchgym.chat.messages import assistant, system, user
+from patchgym.gateway.server import Gateway
 from patchgym.records import Call
 
 TEMPLATES = ["smollm2", "qwen3", "qwen3_5_think"]  # one for each dialect

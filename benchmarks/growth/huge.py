@@ -3,8 +3,9 @@
 from benchmarks.growth import stand_ins
 from benchmarks.growth.meter import Figures, metered, tenfold
 from benchmarks.growth.play import chat_with
-from patchgym.agents.messages import user
-from patchgym.agents.model import Budgets, RecordingModel, SamplingSettings
+from patchgym.agents.model import Budgets, RecordingModel
+from patchgym.chat.messages import user
+from patchgym.sampling.settings import SamplingSettings
 
 _PIECE_CHARS = 10_000
 

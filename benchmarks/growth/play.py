@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.growth import stand_ins
 from benchmarks.growth.meter import Figures, metered
-from patchgym.agents.chat import Chat, ChatSettings
+from patchgym.chat.template import Chat, ChatSettings
 from patchgym.models.loading import load_tokenizer
 from patchgym.models.settings import ModelSettings
 from patchgym.records import Task

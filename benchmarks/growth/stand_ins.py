@@ -6,9 +6,9 @@ import inspect
 from collections import Counter
 from itertools import count
 
-from patchgym.agents.chat import Chat
-from patchgym.agents.history import History
-from patchgym.agents.messages import assistant, user
+from patchgym.chat.history import History
+from patchgym.chat.messages import assistant, user
+from patchgym.chat.template import Chat
 from patchgym.records import Grade, Lease, Sample, SampleRequest, ShellResult, Submission, Task
 
 _CODE = inspect.getsource(argparse)

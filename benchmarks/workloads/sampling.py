@@ -19,7 +19,8 @@ def ours(bench: Bench) -> Result:
     from patchgym.models.hardware import apply_hardware
     from patchgym.models.settings import ModelSettings
     from patchgym.records import SampleRequest
-    from patchgym.sampling.embedded import EmbeddedSampler, EmbeddedSettings
+    from patchgym.sampling.embedded import EmbeddedSampler
+    from patchgym.sampling.settings import EmbeddedSettings
 
     model = ModelSettings(**subject.our_settings(bench))
     apply_hardware(model, deterministic=False)

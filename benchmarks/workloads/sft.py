@@ -32,7 +32,7 @@ def _by_epoch(steps: list[float]) -> list[float]:
 def ours(bench: Bench) -> Result:
     """Also writes out the tokens in the order in which it trained on them, for the peer."""
     from patchgym import train_recipe
-    from patchgym.agents.chat import Chat
+    from patchgym.chat.template import Chat
     from patchgym.runs.folder import RunFolder
     from patchgym.tasks.store import TaskFile
     from patchgym.trainers.examples import rows_of

@@ -11,13 +11,14 @@ from support.chats import chat_for, scripted_model, written
 from patchgym.agents import endpoint
 from patchgym.agents.answer import answer
 from patchgym.agents.endpoint import EndpointModel
-from patchgym.agents.gateway.episode import EpisodeResponder
-from patchgym.agents.gateway.server import Gateway
-from patchgym.agents.messages import assistant, user
-from patchgym.agents.model import Budgets, SamplingSettings
+from patchgym.agents.model import Budgets
 from patchgym.agents.tools import TOOLS
+from patchgym.chat.messages import assistant, user
 from patchgym.errors import BudgetSpent, FaultError, InputError
+from patchgym.gateway.episode import EpisodeResponder
+from patchgym.gateway.server import Gateway
 from patchgym.records import Episode, Task, derive_seed
+from patchgym.sampling.settings import SamplingSettings
 
 GO = [user("Go")]
 LONG = "one two three four five six seven eight nine ten"

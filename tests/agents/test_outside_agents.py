@@ -13,7 +13,7 @@ from support.chats import SMOL, chat_for, extends, scripted_episode, written
 from support.sample_repo import MODULE, sample_tasks
 from support.training import assert_real_update, run_cli, sandbox_recipe, train_metrics
 
-from patchgym.agents.messages import assistant
+from patchgym.chat.messages import assistant
 from patchgym.records import Outcome
 from patchgym.runs.folder import RunFolder
 from patchgym.tasks.store import write_tasks

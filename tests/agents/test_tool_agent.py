@@ -9,9 +9,9 @@ from support.sample_repo import MODULE, PRICES, sample_tasks
 
 from patchgym.agents.answer import answer
 from patchgym.agents.demonstration import demonstration
-from patchgym.agents.messages import assistant
 from patchgym.agents.model import Budgets
 from patchgym.agents.tool import ToolAgent
+from patchgym.chat.messages import assistant
 from patchgym.errors import BudgetSpent, InputError
 from patchgym.grading.patches import make_patch
 from patchgym.records import SandboxSpec, Task

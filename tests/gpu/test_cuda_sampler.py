@@ -9,7 +9,8 @@ from support.tiny_models import FAMILIES, tiny_model, tiny_settings
 
 from patchgym.models.loading import load_text_model
 from patchgym.records import SampleRequest
-from patchgym.sampling.embedded import EmbeddedSampler, EmbeddedSettings
+from patchgym.sampling.embedded import EmbeddedSampler
+from patchgym.sampling.settings import EmbeddedSettings
 
 pytestmark = [
     pytest.mark.gpu,

@@ -2,7 +2,7 @@ import re
 
 from support.chats import chat_for, scripted_episode, written
 
-from patchgym.agents.messages import assistant
+from patchgym.chat.messages import assistant
 from patchgym.records import Task
 
 

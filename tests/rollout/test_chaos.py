@@ -10,11 +10,12 @@ from support.scripted import ScriptedSampler
 from support.services import open_place
 from support.tiny_models import tiny_tokenizer
 
-from patchgym.agents.chat import Chat
-from patchgym.agents.model import Budgets, SamplingSettings
+from patchgym.agents.model import Budgets
+from patchgym.chat.template import Chat
 from patchgym.rollout.actors import SamplerActor
 from patchgym.rollout.groups import Group, group_jobs
 from patchgym.rollout.runner import RolloutSettings, Runner
+from patchgym.sampling.settings import SamplingSettings
 from patchgym.sandbox.pool import Sandboxes
 from patchgym.tasks.workbench import Workbench
 

@@ -8,8 +8,8 @@ from support.services import open_place
 from support.tiny_models import tiny_tokenizer
 from support.training import LetterGrader, talker
 
-from patchgym.agents.chat import Chat
-from patchgym.agents.model import Budgets, SamplingSettings
+from patchgym.agents.model import Budgets
+from patchgym.chat.template import Chat
 from patchgym.concurrency import cores
 from patchgym.errors import FaultError, InputError, PatchgymError
 from patchgym.records import Grade, Outcome, Task
@@ -17,6 +17,7 @@ from patchgym.rollout.actors import SamplerActor
 from patchgym.rollout.groups import Group, group_jobs
 from patchgym.rollout.runner import RolloutSettings, Runner
 from patchgym.rollout.scoring import RewardChoice, Scorer
+from patchgym.sampling.settings import SamplingSettings
 from patchgym.sandbox.leases import new_lease
 from patchgym.sandbox.pool import Sandboxes, SandboxSettings
 from patchgym.tasks.workbench import Workbench

@@ -8,7 +8,7 @@ from support.tiny_models import tiny_model, tiny_settings
 
 from patchgym.models.loading import load_text_model
 from patchgym.records import Sample, SampleRequest
-from patchgym.sampling.embedded import EmbeddedSettings
+from patchgym.sampling.settings import EmbeddedSettings
 from patchgym.sampling.worker import Worker
 
 

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from patchgym.agents.chat import Chat, ChatSettings
-from patchgym.agents.gateway.serving import ServingResponder
-from patchgym.agents.history import History
-from patchgym.agents.model import Budgets, RecordingModel, SamplingSettings
+from patchgym.agents.model import Budgets, RecordingModel
+from patchgym.chat.history import History
+from patchgym.chat.template import Chat, ChatSettings
+from patchgym.gateway.serving import ServingResponder
 from patchgym.rollout.actors import Job, SamplerActor
 from patchgym.rollout.setup import EpisodeSettings, open_runner
+from patchgym.sampling.settings import SamplingSettings
 from support.scripted import ScriptedSampler
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

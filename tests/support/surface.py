@@ -9,10 +9,10 @@ from pydantic import BaseModel
 
 import patchgym
 from patchgym import plugins, protocols, records
-from patchgym.agents.gateway.app import ROUTES
-from patchgym.agents.gateway.standalone import ServeSettings
 from patchgym.cli.main import app
 from patchgym.evaluation.settings import BaselineSettings
+from patchgym.gateway.app import ROUTES
+from patchgym.gateway.standalone import ServeSettings
 from patchgym.grading.repair import RepairGrader
 from patchgym.models.families import Family
 from patchgym.runs.folder import RunFolder

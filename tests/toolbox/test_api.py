@@ -25,7 +25,7 @@ from typer.testing import CliRunner
 
 import patchgym
 from patchgym import InputError
-from patchgym.agents.messages import user
+from patchgym.chat.messages import user
 from patchgym.cli.train import app
 from patchgym.evaluation.lineage import lineage
 from patchgym.learner.learner import Learner

@@ -8,8 +8,8 @@ from support.toolbox import small_config, train_small
 
 import patchgym
 from patchgym import InputError
-from patchgym.agents.chat import Chat
-from patchgym.agents.messages import assistant, system, user
+from patchgym.chat.messages import assistant, system, user
+from patchgym.chat.template import Chat
 from patchgym.rows import sources
 from patchgym.tasks.store import TaskFile
 from patchgym.trainers.data import DataSettings, read_tasks

@@ -1,7 +1,7 @@
 import pytest
 
 from patchgym import Call, Episode, FaultError, Task
-from patchgym.agents.messages import assistant, user
+from patchgym.chat.messages import assistant, user
 from patchgym.grading.rewards import accuracy
 from patchgym.rollout.scoring import RewardChoice, Scorer
 

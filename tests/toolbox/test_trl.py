@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 
 from patchgym import Call, Episode
 from patchgym.advantages import group_advantages
-from patchgym.agents.chat import Chat
-from patchgym.agents.messages import assistant, user
+from patchgym.chat.messages import assistant, user
+from patchgym.chat.template import Chat
 from patchgym.learner.grpo import grpo_terms
 from patchgym.learner.learner import Learner
 from patchgym.learner.settings import GrpoSettings, LearnerSettings

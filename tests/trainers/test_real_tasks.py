@@ -12,9 +12,9 @@ import torch
 from support.training import assert_real_update, sandbox_recipe, train_metrics
 
 from patchgym import load_recipe, settings, train_recipe
-from patchgym.agents.chat import Chat
-from patchgym.agents.messages import assistant, user
 from patchgym.agents.tool import ToolAgent
+from patchgym.chat.messages import assistant, user
+from patchgym.chat.template import Chat
 from patchgym.models.loading import load_text_model, load_tokenizer
 from patchgym.records import Sample
 from patchgym.runs.folder import RunFolder

@@ -1,1 +1,1 @@
-"""Agent programs, and the way from messages to token ids and back."""
+"""Agent programs, and the model as an episode sees it."""

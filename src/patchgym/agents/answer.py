@@ -1,6 +1,6 @@
 """The agent of plain prompts."""
 
-from patchgym.agents.messages import user
+from patchgym.chat.messages import user
 from patchgym.protocols import Model, Sandbox
 from patchgym.records import Task
 

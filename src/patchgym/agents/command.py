@@ -8,10 +8,10 @@ from pathlib import Path
 from pydantic import Field, field_validator
 
 from patchgym import settings
-from patchgym.agents.gateway.episode import EpisodeResponder
-from patchgym.agents.gateway.server import MODEL_NAME, Gateway
 from patchgym.agents.programs import refuse_installed_copy, with_interpreters
 from patchgym.errors import FaultError, InputError
+from patchgym.gateway.episode import EpisodeResponder
+from patchgym.gateway.server import MODEL_NAME, Gateway
 from patchgym.protocols import Model, Sandbox
 from patchgym.records import ProcessResult, Task
 

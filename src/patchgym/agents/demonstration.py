@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
-from patchgym.agents.chat import Chat
-from patchgym.agents.history import Prompt
-from patchgym.agents.model import Budgets, ChatModel, SamplingSettings
+from patchgym.agents.model import Budgets, ChatModel
+from patchgym.chat.history import Prompt
+from patchgym.chat.template import Chat
 from patchgym.errors import BudgetSpent, InputError
 from patchgym.protocols import AgentProgram, Sandbox
 from patchgym.records import Call, Message, Task
+from patchgym.sampling.settings import SamplingSettings
 
 
 @runtime_checkable

@@ -15,7 +15,7 @@ from pydantic import Field
 
 from patchgym import settings
 from patchgym.agents.fixes import trusted_changes
-from patchgym.agents.messages import assistant, system, user
+from patchgym.chat.messages import assistant, system, user
 from patchgym.errors import InputError
 from patchgym.protocols import Model, Sandbox
 from patchgym.records import Message, Task

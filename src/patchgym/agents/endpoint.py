@@ -8,11 +8,12 @@ from typing import Any
 
 import httpx
 
-from patchgym.agents.codec import whole_characters
-from patchgym.agents.messages import arguments_of, reply_message, text_of
-from patchgym.agents.model import Budgets, Ledger, SamplingSettings
+from patchgym.agents.model import Budgets, Ledger
+from patchgym.chat.codec import whole_characters
+from patchgym.chat.messages import arguments_of, reply_message, text_of
 from patchgym.errors import BudgetSpent, FaultError, InputError, describe, faults_as
 from patchgym.records import Call, Message, Reply, Tool, ToolCall
+from patchgym.sampling.settings import SamplingSettings
 
 _WAITS_S = (1.0, 4.0, 16.0)
 _OVERFLOW = re.compile(r"context.(length|window|size)|too long|maximum.*(length|tokens)", re.I)

@@ -6,21 +6,13 @@ from contextlib import contextmanager
 
 from pydantic import Field
 
-from patchgym.agents.chat import Chat
-from patchgym.agents.history import History, Prompt
+from patchgym.chat.history import History, Prompt
+from patchgym.chat.template import Chat
 from patchgym.errors import BudgetSpent, faults_as
 from patchgym.protocols import Sampler
 from patchgym.records import Call, Message, Reply, SampleRequest, Tool, derive_seed
+from patchgym.sampling.settings import SamplingSettings
 from patchgym.settings import Settings
-
-
-class SamplingSettings(Settings):
-    temperature: float = Field(default=1.0, ge=0)
-    """0 is greedy."""
-    top_p: float = Field(default=1.0, gt=0, le=1)
-    """Draw from the likeliest tokens that together have this probability."""
-    max_tokens: int = Field(default=2048, ge=1)
-    """The most tokens that one call may sample."""
 
 
 class Budgets(Settings):

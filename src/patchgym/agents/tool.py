@@ -11,8 +11,8 @@ from pydantic import Field
 from patchgym import settings
 from patchgym.agents import tools
 from patchgym.agents.fixes import trusted_changes
-from patchgym.agents.messages import assistant, system, user
 from patchgym.agents.tools import TOOLS, Mistake
+from patchgym.chat.messages import assistant, system, user
 from patchgym.protocols import Model, Sandbox
 from patchgym.records import Message, Task
 

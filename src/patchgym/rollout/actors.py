@@ -7,12 +7,13 @@ from typing import Protocol, cast
 
 import httpx
 
-from patchgym.agents.chat import Chat
 from patchgym.agents.endpoint import EndpointModel
-from patchgym.agents.model import Budgets, RecordingModel, SamplingSettings
+from patchgym.agents.model import Budgets, RecordingModel
+from patchgym.chat.template import Chat
 from patchgym.protocols import Model, Sampler
 from patchgym.records import Call, Task
 from patchgym.rollout.rounds import Rounds
+from patchgym.sampling.settings import SamplingSettings
 
 _ENDPOINT_TIMEOUT_S = 1800
 

@@ -9,7 +9,7 @@ from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
 from patchgym import plugins
-from patchgym.agents.messages import assistant
+from patchgym.chat.messages import assistant
 from patchgym.errors import FaultError, InputError, PatchgymError, describe
 from patchgym.records import Episode, Grade, Task
 

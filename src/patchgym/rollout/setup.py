@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from patchgym import plugins
-from patchgym.agents.chat import Chat, ChatSettings
-from patchgym.agents.model import Budgets, SamplingSettings
+from patchgym.agents.model import Budgets
+from patchgym.chat.template import Chat, ChatSettings
 from patchgym.errors import cleaning_up
 from patchgym.models.settings import ModelSettings
 from patchgym.plugins import Choice
@@ -13,6 +13,7 @@ from patchgym.protocols import Sampler
 from patchgym.rollout.actors import SamplerActor
 from patchgym.rollout.runner import RolloutSettings, Runner
 from patchgym.rollout.scoring import RewardChoice, Scorer
+from patchgym.sampling.settings import SamplingSettings
 from patchgym.sandbox.pool import Sandboxes, SandboxSettings
 from patchgym.settings import Settings
 from patchgym.tasks.workbench import GraderChoice, Workbench

@@ -5,7 +5,7 @@ import logging
 import traceback
 from collections.abc import Sequence
 
-from patchgym.agents.codec import whole_characters
+from patchgym.chat.codec import whole_characters
 from patchgym.errors import BudgetSpent, InputError, PatchgymError, describe
 from patchgym.protocols import AgentProgram, Model, Sandbox
 from patchgym.records import Message, Reply, Task, Tool

@@ -7,15 +7,13 @@ from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from pydantic import Field
-
 from patchgym.concurrency import release_math_threads
 from patchgym.errors import FaultError, faults_as
 from patchgym.models.settings import ModelSettings
 from patchgym.protocols import Weights
 from patchgym.records import Sample, SampleRequest
 from patchgym.sampling.gate import Gate
-from patchgym.settings import Settings
+from patchgym.sampling.settings import EmbeddedSettings
 
 if TYPE_CHECKING:
     from patchgym.sampling.draw import Draft
@@ -23,15 +21,6 @@ if TYPE_CHECKING:
     from patchgym.sampling.worker import Worker
 
 T = TypeVar("T")
-
-
-class EmbeddedSettings(Settings):
-    cache_tokens: int = Field(32768, ge=2)
-    """Tokens whose keys and values are kept. The longest call must fit."""
-    max_calls: int = Field(128, ge=1)
-    """Calls that are sampled at once. Others wait their turn."""
-    chunk_tokens: int = Field(1024, ge=1)
-    """Tokens in one forward pass, which bounds the memory that long prompts need."""
 
 
 class EmbeddedSampler:

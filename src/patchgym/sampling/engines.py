@@ -12,8 +12,8 @@ from patchgym.errors import InputError
 from patchgym.sampling.attention import AttentionPlan, KeyValueCache
 from patchgym.sampling.delta_net import DeltaNetPlan, StateCache, rewind_to_states
 from patchgym.sampling.draw import Draft, draw
-from patchgym.sampling.embedded import EmbeddedSettings
 from patchgym.sampling.radix import Node, RadixTree, Span
+from patchgym.sampling.settings import EmbeddedSettings
 
 
 @dataclass

@@ -13,9 +13,9 @@ from patchgym.protocols import Weights
 from patchgym.records import SampleRequest
 from patchgym.sampling import attention, delta_net
 from patchgym.sampling.draw import Draft
-from patchgym.sampling.embedded import EmbeddedSettings
 from patchgym.sampling.engines import Counters, PlainEngine, TreeEngine
 from patchgym.sampling.served import ServedModel
+from patchgym.sampling.settings import EmbeddedSettings
 
 logger = logging.getLogger(__name__)
 

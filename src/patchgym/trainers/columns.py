@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from typing import Any, Literal
 
-from patchgym.agents.messages import assistant, normalise, system, user
+from patchgym.chat.messages import assistant, normalise, system, user
 from patchgym.records import Message
 
 Column = Literal[

@@ -1,6 +1,6 @@
 """A row of supervised data as token rows for the learner."""
 
-from patchgym.agents.chat import Chat
+from patchgym.chat.template import Chat
 from patchgym.learner.terms import Row
 from patchgym.records import Message, Task
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from patchgym.agents.chat import Chat
+from patchgym.chat.template import Chat
 from patchgym.errors import InputError
 from patchgym.records import Task
 from patchgym.rollout.scoring import check_columns

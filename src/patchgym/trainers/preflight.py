@@ -3,7 +3,7 @@
 import logging
 from typing import cast
 
-from patchgym.agents.chat import Chat
+from patchgym.chat.template import Chat
 from patchgym.concurrency import map_bounded
 from patchgym.errors import BudgetSpent, FaultError, InputError
 from patchgym.protocols import Sampler

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from patchgym.agents.chat import Chat
+from patchgym.chat.template import Chat
 from patchgym.errors import FaultError, InputError
 from patchgym.models.hardware import apply_hardware, resolve_hardware
 from patchgym.records import Message, Outcome, shared_prefix

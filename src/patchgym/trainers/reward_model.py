@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from patchgym import settings as base
-from patchgym.agents.chat import ChatSettings
-from patchgym.agents.messages import assistant
+from patchgym.chat.messages import assistant
+from patchgym.chat.template import ChatSettings
 from patchgym.errors import InputError
 from patchgym.learner.settings import LearnerSettings
 from patchgym.learner.terms import Row

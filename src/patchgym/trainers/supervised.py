@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
-from patchgym.agents.chat import Chat
+from patchgym.chat.template import Chat
 from patchgym.learner.learner import Learner
 from patchgym.learner.preference import dpo_terms, reward_terms
 from patchgym.learner.sft import sft_terms

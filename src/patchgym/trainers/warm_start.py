@@ -4,8 +4,8 @@ import logging
 import time
 from functools import partial
 
-from patchgym.agents.chat import Chat
 from patchgym.agents.demonstration import demonstration
+from patchgym.chat.template import Chat
 from patchgym.concurrency import map_bounded
 from patchgym.errors import FaultError
 from patchgym.learner.sft import sft_terms

@@ -9,13 +9,13 @@ from typing import Any
 
 import ray
 
-from patchgym.agents.model import SamplingSettings
 from patchgym.concurrency import map_bounded
 from patchgym.errors import FaultError
 from patchgym.records import Episode, Fault, Outcome
 from patchgym.rollout.actors import Actor, Job, SamplerActor
 from patchgym.rollout.runner import OnOutcome, Runner
 from patchgym.rollout.setup import load_chat, open_runner
+from patchgym.sampling.settings import SamplingSettings
 from patchgym.trainers.on_ray.node import work_in
 from patchgym.trainers.on_ray.samplers import NodeSamplers, unwrapped
 from patchgym.trainers.recipe import Recipe

@@ -10,14 +10,14 @@ from pathlib import Path
 from pydantic import Field
 
 from patchgym import plugins
-from patchgym.agents.chat import Chat, ChatSettings
-from patchgym.agents.gateway.server import Gateway, bind
-from patchgym.agents.gateway.serving import ServingResponder
-from patchgym.agents.model import Budgets, SamplingSettings
+from patchgym.chat.template import Chat, ChatSettings
 from patchgym.errors import cleaning_up
+from patchgym.gateway.server import Gateway, bind
+from patchgym.gateway.serving import ServingResponder
 from patchgym.models.settings import ModelSettings
 from patchgym.plugins import Choice
 from patchgym.protocols import Sampler
+from patchgym.sampling.settings import SamplingSettings
 from patchgym.settings import Settings
 
 
@@ -27,7 +27,7 @@ class ServeSettings(Settings):
     sampling: SamplingSettings = SamplingSettings()
     """For what a request leaves out."""
     chat: ChatSettings = ChatSettings()
-    context: int = Field(default=Budgets().context, ge=2)
+    context: int = Field(default=32768, ge=2)
     """The most tokens in one call. The model's own limit holds too."""
     seed: int = Field(default_factory=lambda: secrets.randbits(32))
     """Calls without a seed of their own are seeded from this and their number."""

@@ -6,9 +6,9 @@ import json
 import secrets
 from dataclasses import dataclass
 
-from patchgym.agents.gateway.wire import OVERFLOW, Query, Refusal, Show
-from patchgym.agents.messages import user
+from patchgym.chat.messages import user
 from patchgym.errors import BudgetSpent, InputError, PatchgymError, faults_as
+from patchgym.gateway.wire import OVERFLOW, Query, Refusal, Show
 from patchgym.protocols import Model
 from patchgym.records import Reply
 

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
 
-from patchgym.agents.codec import whole_characters
-from patchgym.agents.conversation import Conversation, Entry, key_after
-from patchgym.agents.messages import normalise
+from patchgym.chat.codec import whole_characters
+from patchgym.chat.conversation import Conversation, Entry, key_after
+from patchgym.chat.messages import normalise
 from patchgym.records import Call, Ids, Message, Reply, Sample, Tool
 
 if TYPE_CHECKING:
-    from patchgym.agents.chat import Chat
+    from patchgym.chat.template import Chat
 
 _ENDING_CHARS = 128
 

@@ -10,14 +10,14 @@ from typing import Protocol, TextIO, runtime_checkable
 
 from pydantic import BaseModel, Field, ValidationError
 
-from patchgym.agents.chat import Chat
-from patchgym.agents.gateway.wire import OVERFLOW, Kind, Query, Refusal, Show, until_stop
-from patchgym.agents.history import History, Prompt
-from patchgym.agents.messages import reply_message
-from patchgym.agents.model import SamplingSettings
+from patchgym.chat.history import History, Prompt
+from patchgym.chat.messages import reply_message
+from patchgym.chat.template import Chat
 from patchgym.errors import InputError, PatchgymError, faults_as
+from patchgym.gateway.wire import OVERFLOW, Kind, Query, Refusal, Show, until_stop
 from patchgym.protocols import Sampler
 from patchgym.records import Reply, Sample, SampleRequest, derive_seed
+from patchgym.sampling.settings import SamplingSettings
 from patchgym.settings import explain
 
 CALLS_AT_ONCE = 512  # and as many exchanges are remembered

@@ -7,11 +7,11 @@ import marshal
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from patchgym.agents.messages import identity, normalise
+from patchgym.chat.messages import identity, normalise
 from patchgym.records import Message, Tool
 
 if TYPE_CHECKING:
-    from patchgym.agents.chat import Chat
+    from patchgym.chat.template import Chat
 
 
 class Entry(NamedTuple):

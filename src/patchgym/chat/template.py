@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from jinja2 import TemplateError
 
-from patchgym.agents import dialects
-from patchgym.agents.codec import Codec, unescape
-from patchgym.agents.history import History, Prompt
-from patchgym.agents.messages import assistant, normalise, reply_message, user
+from patchgym.chat import dialects
+from patchgym.chat.codec import Codec, unescape
+from patchgym.chat.history import History, Prompt
+from patchgym.chat.messages import assistant, normalise, reply_message, user
 from patchgym.errors import InputError
 from patchgym.records import Call, Message, Reply, Tool, ToolCall
 from patchgym.settings import Settings

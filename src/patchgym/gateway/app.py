@@ -14,13 +14,13 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from patchgym.agents.codec import whole_characters
-from patchgym.agents.gateway.anthropic import Messages, TokenCount
-from patchgym.agents.gateway.completions import Completions
-from patchgym.agents.gateway.responses import Responses
-from patchgym.agents.gateway.wire import Body, Json, Query, Refusal, Responder
-from patchgym.agents.messages import MAX_DEPTH, check_depth, normalise
+from patchgym.chat.codec import whole_characters
+from patchgym.chat.messages import MAX_DEPTH, check_depth, normalise
 from patchgym.errors import InputError
+from patchgym.gateway.anthropic import Messages, TokenCount
+from patchgym.gateway.completions import Completions
+from patchgym.gateway.responses import Responses
+from patchgym.gateway.wire import Body, Json, Query, Refusal, Responder
 from patchgym.records import Reply
 from patchgym.settings import explain
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, Literal
 
-from patchgym.agents.messages import check_depth, system, user
+from patchgym.chat.messages import check_depth, system, user
 from patchgym.records import Message, Tool
 
 Dialect = Literal["json", "xml", "plain"]

@@ -6,9 +6,9 @@ from collections import OrderedDict
 import pytest
 from support.chats import chat_for, scripted_model, written
 
-from patchgym.agents.history import History
-from patchgym.agents.messages import assistant, system, user
 from patchgym.agents.tool import ToolAgent
+from patchgym.chat.history import History
+from patchgym.chat.messages import assistant, system, user
 from patchgym.errors import BudgetSpent, InputError
 from patchgym.records import Episode, ShellResult, Task
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from pydantic import Field, PositiveInt
 
-from patchgym.agents.gateway.wire import (
+from patchgym.chat.messages import assistant, system, text_of
+from patchgym.gateway.wire import (
     Body,
     Json,
     Kind,
@@ -16,7 +17,6 @@ from patchgym.agents.gateway.wire import (
     growth,
     until_stop,
 )
-from patchgym.agents.messages import assistant, system, text_of
 from patchgym.records import Message, Reply
 
 _ERRORS: dict[Kind, tuple[int, str]] = {

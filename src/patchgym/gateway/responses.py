@@ -6,8 +6,8 @@ from itertools import count
 
 from pydantic import PositiveInt, PrivateAttr
 
-from patchgym.agents.gateway.wire import Body, Json, Query, Refusal, function_tool, growth
-from patchgym.agents.messages import assistant, system, text_of, user
+from patchgym.chat.messages import assistant, system, text_of, user
+from patchgym.gateway.wire import Body, Json, Query, Refusal, function_tool, growth
 from patchgym.records import Message, Reply, Tool
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveInt
 
-from patchgym.agents.gateway.wire import Body, Json, Query, Stops, function_tool, until_stop
+from patchgym.gateway.wire import Body, Json, Query, Stops, function_tool, until_stop
 from patchgym.records import Reply
 
 

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.chats import QWEN, TEMPLATES, chat_for, extends, scripted_model, written
 
-from patchgym.agents.chat import Chat, ChatSettings
-from patchgym.agents.history import History
-from patchgym.agents.messages import assistant, system, user
+from patchgym.chat.history import History
+from patchgym.chat.messages import assistant, system, user
+from patchgym.chat.template import Chat, ChatSettings
 from patchgym.errors import InputError
 from patchgym.records import Call, Episode, shared_prefix
 

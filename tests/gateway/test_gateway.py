@@ -18,13 +18,13 @@ import pytest
 from support.chats import chat_for, responder_for, scripted_model, written
 from support.scripted import ScriptedSampler, StreamingSampler
 
-from patchgym.agents.gateway.app import MAX_MESSAGES, MAX_REQUEST_BYTES, MAX_VALUES
-from patchgym.agents.gateway.episode import EpisodeResponder
-from patchgym.agents.gateway.server import Gateway, bind
-from patchgym.agents.gateway.serving import CALLS_AT_ONCE
-from patchgym.agents.gateway.wire import Query
-from patchgym.agents.messages import assistant, system, user
+from patchgym.chat.messages import assistant, system, user
 from patchgym.errors import FaultError, InputError
+from patchgym.gateway.app import MAX_MESSAGES, MAX_REQUEST_BYTES, MAX_VALUES
+from patchgym.gateway.episode import EpisodeResponder
+from patchgym.gateway.server import Gateway, bind
+from patchgym.gateway.serving import CALLS_AT_ONCE
+from patchgym.gateway.wire import Query
 from patchgym.records import Call
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}

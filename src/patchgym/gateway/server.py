@@ -10,9 +10,9 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
-from patchgym.agents.gateway.app import App, is_loopback
-from patchgym.agents.gateway.wire import Responder
 from patchgym.errors import InputError
+from patchgym.gateway.app import App, is_loopback
+from patchgym.gateway.wire import Responder
 
 MODEL_NAME = "policy"
 
