@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.chats import QWEN, TEMPLATES, chat_for, extends, scripted_model, written
 
-from patchgym.chat.history import History
+from patchgym.chat.history import History, training_calls
 from patchgym.chat.messages import assistant, system, user
 from patchgym.chat.template import Chat, ChatSettings
 from patchgym.errors import InputError
@@ -270,7 +270,7 @@ async def test_a_long_episode_tokenises_each_turn_about_once(thinking, monkeypat
 async def test_training_calls_are_what_an_episode_would_record(template):
     chat = chat_for(template)
     messages = [user("Go"), acting("A", "Hm", count=1), result(), assistant("B")]
-    calls = chat.training_calls(messages, TOOLS)
+    calls = training_calls(chat, messages, TOOLS)
     model, _ = scripted_model(chat, [call.sampled_ids[:-1] for call in calls])
     await model.chat(messages[:1], tools=TOOLS)
     last = await model.chat(messages[:3], tools=TOOLS)
@@ -280,8 +280,8 @@ async def test_training_calls_are_what_an_episode_would_record(template):
 
 def test_thinking_written_in_the_content_is_trained_as_thinking():
     chat = chat_for("qwen3_8")
-    inline = chat.training_calls([user("Go"), assistant("<think>\nHm\n</think>\n\nYes")])
-    apart = chat.training_calls([user("Go"), assistant("Yes") | {"reasoning_content": "Hm"}])
+    inline = training_calls(chat, [user("Go"), assistant("<think>\nHm\n</think>\n\nYes")])
+    apart = training_calls(chat, [user("Go"), assistant("Yes") | {"reasoning_content": "Hm"}])
     assert inline == apart
 
 
@@ -317,6 +317,7 @@ def test_a_template_file_may_have_a_bom_and_crlf(tmp_path):
 
 
 def test_agents_import_no_torch():
-    modules = ["tool", "editor", "presets", "endpoint", "demonstration", "gateway.standalone"]
-    code = f"import sys, {', '.join(f'patchgym.agents.{name}' for name in modules)}"
+    modules = ["tool", "editor", "presets", "endpoint", "demonstration"]
+    agents = ", ".join(f"patchgym.agents.{name}" for name in modules)
+    code = f"import sys, patchgym.gateway.standalone, {agents}"
     subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], check=True)

@@ -13,6 +13,7 @@ from support.training import assert_real_update, sandbox_recipe, train_metrics
 
 from patchgym import load_recipe, settings, train_recipe
 from patchgym.agents.tool import ToolAgent
+from patchgym.chat.history import training_calls
 from patchgym.chat.messages import assistant, user
 from patchgym.chat.template import Chat
 from patchgym.models.loading import load_text_model, load_tokenizer
@@ -44,7 +45,7 @@ class Player:
         if play:
             replies = play["right" if request.episode.endswith(".0") else "wrong"]
             reply = replies[prompt.count("<|im_start|>assistant") - 1]
-        [call] = self.chat.training_calls([user("?"), reply])
+        [call] = training_calls(self.chat, [user("?"), reply])
         ids = call.sampled_ids[: request.max_tokens]
         logits = self.model(torch.tensor([request.prompt_ids + ids])).logits[0, -len(ids) - 1 : -1]
         logprobs = logits.log_softmax(-1)[range(len(ids)), ids]

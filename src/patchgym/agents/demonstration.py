@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
 from patchgym.agents.model import Budgets, ChatModel
-from patchgym.chat.history import Prompt
-from patchgym.chat.template import Chat
+from patchgym.chat.template import Chat, Prompt
 from patchgym.errors import BudgetSpent, InputError
 from patchgym.protocols import AgentProgram, Sandbox
 from patchgym.records import Call, Message, Task

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from pydantic import Field
 
-from patchgym.chat.history import History, Prompt
-from patchgym.chat.template import Chat
+from patchgym.chat.history import History
+from patchgym.chat.template import Chat, Prompt
 from patchgym.errors import BudgetSpent, faults_as
 from patchgym.protocols import Sampler
 from patchgym.records import Call, Message, Reply, SampleRequest, Tool, derive_seed

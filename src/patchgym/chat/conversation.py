@@ -1,17 +1,13 @@
 """An agent sends all its messages with every call. This reads only those that are new."""
 
-from __future__ import annotations
-
 import hashlib
 import marshal
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from patchgym.chat.messages import identity, normalise
+from patchgym.chat.template import Chat
 from patchgym.records import Message, Tool
-
-if TYPE_CHECKING:
-    from patchgym.chat.template import Chat
 
 
 class Entry(NamedTuple):

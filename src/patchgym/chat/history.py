@@ -4,47 +4,18 @@ A sample is often not the tokenisation that its text would get, and an agent sen
 and written anew. Encoding that again would fork the prefix tree at every turn.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from patchgym.chat.codec import whole_characters
 from patchgym.chat.conversation import Conversation, Entry, key_after
 from patchgym.chat.messages import normalise
-from patchgym.records import Call, Ids, Message, Reply, Sample, Tool
-
-if TYPE_CHECKING:
-    from patchgym.chat.template import Chat
+from patchgym.chat.template import Chat, Prompt
+from patchgym.records import Call, Ids, Message, Reply, Tool
 
 _ENDING_CHARS = 128
-
-
-@dataclass(frozen=True)
-class Prompt:
-    ids: Ids
-    """Of a prompt that is far over the context, only as many as it takes to show that."""
-    text: str
-    """As the template wrote it, escaped."""
-    messages: list[Message]
-    tools: Sequence[Tool]
-    seen: int
-    """How many of the messages belong to an earlier exchange."""
-    continues: int | None
-    """The number of that exchange."""
-    key: bytes
-    """Stands for the messages."""
-
-    def call(self, sample: Sample) -> Call:
-        return Call(
-            prompt_ids=self.ids,
-            sampled_ids=sample.token_ids,
-            logprobs=sample.logprobs,
-            policy_version=sample.policy_version,
-            finish=sample.finish,
-        )
 
 
 class _Trace(NamedTuple):
@@ -137,6 +108,20 @@ class History:
         known, turns = self._turns, self._chat.turns(text)
         self._turns = {turn: known.get(turn) or self._chat.encode(turn) for turn in turns}
         return tuple(self._turns[turn] for turn in turns)
+
+
+def training_calls(
+    chat: Chat, messages: Sequence[Message], tools: Sequence[Tool] = ()
+) -> list[Call]:
+    """One Call for each assistant turn, as if the model had sampled it."""
+    messages, history, calls = normalise(messages), History(chat), []
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant":
+            prompt = history.prompt(messages[:index], tools)
+            ids = chat.completion(prompt, message)
+            history.add(prompt, ids, message)
+            calls.append(Call(prompt_ids=prompt.ids, sampled_ids=ids))
+    return calls
 
 
 def _thought(entry: Entry) -> str:

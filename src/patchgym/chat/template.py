@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -11,10 +12,9 @@ from jinja2 import TemplateError
 
 from patchgym.chat import dialects
 from patchgym.chat.codec import Codec, unescape
-from patchgym.chat.history import History, Prompt
 from patchgym.chat.messages import assistant, normalise, reply_message, user
 from patchgym.errors import InputError
-from patchgym.records import Call, Message, Reply, Tool, ToolCall
+from patchgym.records import Call, Ids, Message, Reply, Sample, Tool, ToolCall
 from patchgym.settings import Settings
 
 if TYPE_CHECKING:
@@ -31,6 +31,31 @@ class ChatSettings(Settings):
     """Whether the model thinks before it answers. Unset keeps the template's default."""
     dialect: Literal["auto", "json", "xml", "plain"] = "auto"
     """How tool calls are written. `plain` serves templates that know no tools."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: Ids
+    """Of a prompt that is far over the context, only as many as it takes to show that."""
+    text: str
+    """As the template wrote it, escaped."""
+    messages: list[Message]
+    tools: Sequence[Tool]
+    seen: int
+    """How many of the messages belong to an earlier exchange."""
+    continues: int | None
+    """The number of that exchange."""
+    key: bytes
+    """Stands for the messages."""
+
+    def call(self, sample: Sample) -> Call:
+        return Call(
+            prompt_ids=self.ids,
+            sampled_ids=sample.token_ids,
+            logprobs=sample.logprobs,
+            policy_version=sample.policy_version,
+            finish=sample.finish,
+        )
 
 
 class Chat:
@@ -58,7 +83,7 @@ class Chat:
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> tuple[int, ...]:
         """The prompt for the next reply."""
-        return History(self).prompt(messages, tools).ids.whole()
+        return self.encode(self.text(normalise(messages), tools))
 
     def decode(self, ids: Sequence[int]) -> str:
         """For readers, with control tokens spelled out."""
@@ -187,17 +212,6 @@ class Chat:
             "the chat template writes a finished reply otherwise than it prompts for one, so "
             "given replies cannot be trained on; set chat.template to one that does not"
         )
-
-    def training_calls(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[Call]:
-        """One Call for each assistant turn, as if the model had sampled it."""
-        messages, history, calls = normalise(messages), History(self), []
-        for index, message in enumerate(messages):
-            if message["role"] == "assistant":
-                prompt = history.prompt(messages[:index], tools)
-                ids = self.completion(prompt, message)
-                history.add(prompt, ids, message)
-                calls.append(Call(prompt_ids=prompt.ids, sampled_ids=ids))
-        return calls
 
 
 def _trimmed(escaped: str) -> str:

@@ -10,9 +10,9 @@ from typing import Protocol, TextIO, runtime_checkable
 
 from pydantic import BaseModel, Field, ValidationError
 
-from patchgym.chat.history import History, Prompt
+from patchgym.chat.history import History
 from patchgym.chat.messages import reply_message
-from patchgym.chat.template import Chat
+from patchgym.chat.template import Chat, Prompt
 from patchgym.errors import InputError, PatchgymError, faults_as
 from patchgym.gateway.wire import OVERFLOW, Kind, Query, Refusal, Show, until_stop
 from patchgym.protocols import Sampler

@@ -1,5 +1,6 @@
 """A row of supervised data as token rows for the learner."""
 
+from patchgym.chat.history import training_calls
 from patchgym.chat.template import Chat
 from patchgym.learner.terms import Row
 from patchgym.records import Message, Task
@@ -22,14 +23,14 @@ def _sft_rows(task: Task, chat: Chat) -> list[Row]:
         return [_text_row(task.columns["text"], chat)]
     if "completion" in task.columns:
         return _answer_rows(task, task.columns["completion"], chat)
-    calls = chat.training_calls(task.messages, task.columns.get("tools", ()))
+    calls = training_calls(chat, task.messages, task.columns.get("tools", ()))
     return [Row.of(call) for call in calls]
 
 
 def _answer_rows(task: Task, answer: list[Message], chat: Chat) -> list[Row]:
     if not task.messages and len(answer) == 1:  # a whole text, with no prompt apart
         return [_text_row(answer[0]["content"], chat)]
-    calls = chat.training_calls([*task.messages, *answer], task.columns.get("tools", ()))
+    calls = training_calls(chat, [*task.messages, *answer], task.columns.get("tools", ()))
     in_prompt = sum(message["role"] == "assistant" for message in task.messages)
     return [Row.of(call) for call in calls[in_prompt:]]
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from patchgym import settings as base
+from patchgym.chat.history import training_calls
 from patchgym.chat.messages import assistant
 from patchgym.chat.template import ChatSettings
 from patchgym.errors import InputError
@@ -43,6 +44,6 @@ class ModelReward:
     ) -> list[float]:
         """Its tokenizer may not be the policy's, so it reads the text."""
         pairs = zip(messages, completions, strict=True)
-        calls = [self._chat.training_calls([*asked, assistant(text)])[-1] for asked, text in pairs]
+        calls = [training_calls(self._chat, [*asked, assistant(text)])[-1] for asked, text in pairs]
         rows = [Row.whole(call.prompt_ids + call.sampled_ids) for call in calls]
         return [outputs.values.item() for outputs in self._model.score(rows)]
