@@ -1,6 +1,5 @@
 """The sandboxes and the grader of the commands that train nothing."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -27,11 +26,10 @@ def on_bench(
     every_status: bool = False,
 ) -> Result:
     """`--set` wins over the recipe. With `every_status`, tests go on after one has failed."""
-    from patchgym.evaluation.recipes import episode_tables
     from patchgym.tasks.workbench import open_bench
+    from patchgym.trainers.stopping import run_to_end
 
-    tables = episode_tables(_tables_of(recipe) if recipe else {}, apply_overrides({}, overrides))
-    tables = apply_overrides(tables, overrides)
+    tables = _bench_tables(overrides, recipe)
     if every_status:
         tables = _without_early_stop(tables)
 
@@ -39,7 +37,24 @@ def on_bench(
         async with open_bench(tables) as bench:
             return await work(bench)
 
-    return asyncio.run(run())
+    return run_to_end(run())
+
+
+def bench_facts(overrides: Overrides, recipe: Path | None) -> dict[str, Any]:
+    """Those of the settings that can change a verdict, and so may not change in a resume."""
+    from patchgym.tasks.workbench import BenchSettings
+
+    settings = BenchSettings.check(_bench_tables(overrides, recipe), "--set")
+    tables = settings.model_dump(mode="json")
+    sandbox = {f"sandbox.{key}": tables["sandbox"][key] for key in ("name", "limits", "env")}
+    return {**sandbox, "grader": tables["grader"]}
+
+
+def _bench_tables(overrides: Overrides, recipe: Path | None) -> dict[str, Any]:
+    from patchgym.evaluation.recipes import episode_tables
+
+    tables = episode_tables(_tables_of(recipe) if recipe else {}, apply_overrides({}, overrides))
+    return apply_overrides(tables, overrides)
 
 
 def _tables_of(recipe: Path) -> dict[str, Any]:

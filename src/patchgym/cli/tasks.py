@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from patchgym.cli.bench import RecipeFlag, on_bench
+from patchgym.cli.bench import RecipeFlag, bench_facts, on_bench
 from patchgym.cli.importing import import_tasks
 from patchgym.cli.output import JsonFlag, SetFlag, check_tasks_out, finish
 from patchgym.overrides import apply_overrides
@@ -18,6 +18,7 @@ FileArgument = Annotated[Path, typer.Argument(metavar="FILE", help="A tasks file
 WorkersFlag = Annotated[
     int | None, typer.Option(min=1, help="How many at once. By default, one for each core.")
 ]
+ResumeFlag = Annotated[bool, typer.Option("--resume", help="Go on where this command stopped.")]
 MOST_LISTED = 50
 
 app = typer.Typer()
@@ -43,12 +44,12 @@ def make(
         typer.Option(help="Install this in place of the declared test dependencies. Repeatable."),
     ] = None,
     workers: WorkersFlag = None,
+    resume: ResumeFlag = False,
     overrides: SetFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Plant bugs in a repository, and keep those that its pytest suite catches."""
-    from patchgym.tasks.make import MakeSettings, make_tasks
-    from patchgym.tasks.store import write_tasks
+    from patchgym.tasks.make import MakeSettings, make_file
 
     flags = {"limit": limit, "seed": seed, "hint": hint.lower(), "python": python}
     flags |= {"workers": workers, "requirements": require or None}
@@ -58,9 +59,9 @@ def make(
     others = [each for each in overrides or () if each not in of_sandbox]
     settings = MakeSettings.check(apply_overrides(flags, others), "tasks make")
     check_tasks_out(out)
-    tasks = on_bench(lambda bench: make_tasks(repo, bench, settings), of_sandbox)
-    made_with = settings.model_dump(mode="json", exclude={"workers"})
-    write_tasks(out, tasks, {"source": tasks[0].environment.source, "make": made_with})
+    facts = bench_facts(of_sandbox, None)
+    run = partial(make_file, repo, out, settings=settings, resume=resume, facts=facts)
+    tasks = on_bench(run, of_sandbox)
     splits = Counter(task.split for task in tasks)
     kinds = Counter(task.bug_kind for task in tasks)
     finish(
@@ -112,6 +113,7 @@ def check(
     valid_out: Annotated[Path | None, typer.Option(help="Write the valid tasks here.")] = None,
     repeats: Annotated[int, typer.Option(min=1, help="More than 1 finds flaky tests.")] = 1,
     workers: WorkersFlag = None,
+    resume: ResumeFlag = False,
     recipe: RecipeFlag = None,
     overrides: SetFlag = None,
     as_json: JsonFlag = False,
@@ -125,7 +127,13 @@ def check(
     if valid_out is not None:
         check_tasks_out(valid_out)
     run = partial(
-        check_all, tasks, repeats=repeats, workers=workers or cores(), valid_out=valid_out
+        check_all,
+        tasks,
+        repeats=repeats,
+        workers=workers or cores(),
+        valid_out=valid_out,
+        resume=resume,
+        facts=bench_facts(overrides, recipe),
     )
     report = on_bench(run, overrides, recipe)
     lines = [f"{each.id}: {each.reason} ({each.detail})" for each in report.invalid[:MOST_LISTED]]

@@ -2,18 +2,26 @@
 
 import logging
 from collections import Counter
+from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from patchgym.concurrency import map_bounded
-from patchgym.errors import PatchgymError
+from patchgym.errors import InputError, PatchgymError
+from patchgym.files import NO_ROOM, DiskFullError
 from patchgym.records import Environment
+from patchgym.settings import cache_dir
 from patchgym.tasks.cache import key_of
 from patchgym.tasks.controls import check_task
+from patchgym.tasks.progress import Journal, reporting
 from patchgym.tasks.store import TaskFile, write_tasks
 from patchgym.tasks.workbench import Workbench
 
 log = logging.getLogger(__name__)
+
+BUILDS_AT_ONCE = 4  # they mostly wait for downloads
 
 
 @dataclass
@@ -44,6 +52,18 @@ class CheckReport:
         return dict(Counter(finding.reason for finding in self.invalid).most_common())
 
 
+async def prepare_repositories(tasks: TaskFile, bench: Workbench) -> dict[str, str]:
+    """Build one environment of each repository, so that a broken one is found at once."""
+    firsts: dict[str, int] = {}
+    for position, entry in enumerate(tasks.entries):
+        if entry.kind != "prompt":
+            firsts.setdefault(entry.repo, position)
+    digests = await map_bounded(
+        lambda at: bench.environment_digest(tasks[at]), list(firsts.values()), BUILDS_AT_ONCE
+    )
+    return dict(zip(firsts, digests, strict=True))
+
+
 async def prepare_all(tasks: TaskFile, bench: Workbench, workers: int) -> list[Readiness]:
     """Prepare each environment once. One that fails does not stop the others."""
     found: dict[str, Readiness] = {}
@@ -64,28 +84,66 @@ async def prepare_all(tasks: TaskFile, bench: Workbench, workers: int) -> list[R
 
 
 async def check_all(
-    tasks: TaskFile, bench: Workbench, *, repeats: int, workers: int, valid_out: Path | None = None
+    tasks: TaskFile,
+    bench: Workbench,
+    *,
+    repeats: int,
+    workers: int,
+    valid_out: Path | None = None,
+    resume: bool = False,
+    facts: Mapping[str, Any] = {},
 ) -> CheckReport:
+    """Verdicts are kept in the cache until the end. A resume needs equal `facts`."""
+    path = cache_dir() / "checks" / key_of(tasks.path.resolve())
+    with closing(Journal(path, resume=resume)) as journal:
+        journal.rests_on({"the digest of the tasks": tasks.digest, "repeats": repeats, **facts})
+        try:
+            findings = await _findings(tasks, bench, repeats, workers, journal)
+            if valid_out is not None:
+                valid = (tasks[place] for place, finding in enumerate(findings) if finding is None)
+                controls = {"of": tasks.digest, "repeats": repeats}
+                write_tasks(valid_out, valid, {**tasks.manifest, "controls": controls})
+        except BaseException as error:
+            if journal.results and not isinstance(error, InputError):
+                log.info(
+                    "stopped with %d of %d tasks checked; add --resume to go on",
+                    *(len(journal.results), len(tasks)),
+                )
+            raise
+    journal.remove()
+    return CheckReport(findings.count(None), [finding for finding in findings if finding])
+
+
+async def _findings(
+    tasks: TaskFile, bench: Workbench, repeats: int, workers: int, journal: Journal
+) -> list[Finding | None]:
     environments = await prepare_all(tasks, bench, workers)
     errors = [each.error for each in environments if each.error]
+    if full := [
+        error for error in errors if isinstance(error, DiskFullError) or NO_ROOM.search(str(error))
+    ]:
+        raise full[0]  # which is no verdict on a task
     if errors and len(errors) == len(environments):
         raise errors[0]
-    unprepared = {place: each.error for each in environments for place in each.positions}
+    readiness = {place: each for each in environments for place in each.positions}
 
     async def check(position: int) -> Finding | None:
-        task = tasks[position]
-        if error := unprepared[position]:
-            return Finding(task.id, "no_environment", str(error))
-        control = await check_task(task, bench, repeats)
-        log.info("[%d/%d] %s: %s", position + 1, len(tasks), task.id, control.reason)
-        return None if control.valid else Finding(task.id, control.reason, control.detail)
+        task, ready = tasks[position], readiness[position]
+        if ready.error:
+            return Finding(task.id, "no_environment", str(ready.error))
+        key = key_of(task.id, ready.digest)
+        if not (verdict := journal.results.get(key)):
+            control = await check_task(task, bench, repeats)
+            verdict = control.reason, control.detail
+            if not control.reason.endswith("_fault"):  # a resume tries those again
+                journal.add(key, verdict)
+        log.info("[%d/%d] %s: %s", position + 1, len(tasks), task.id, verdict[0])
+        return None if verdict[0] == "valid" else Finding(task.id, *verdict)
 
-    findings = await map_bounded(check, range(len(tasks)), workers)
-    if valid_out is not None:
-        valid = (tasks[place] for place, finding in enumerate(findings) if finding is None)
-        controls = {"of": tasks.digest, "repeats": repeats}
-        write_tasks(valid_out, valid, {**tasks.manifest, "controls": controls})
-    return CheckReport(findings.count(None), [finding for finding in findings if finding])
+    with reporting(
+        lambda: f"checking: {len(journal.results)} of {len(tasks)} tasks have a verdict"
+    ):
+        return await map_bounded(check, range(len(tasks)), workers)
 
 
 def _name(environment: Environment, otherwise: str) -> str:

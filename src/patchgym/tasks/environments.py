@@ -4,6 +4,7 @@ The project itself is never installed, since that copy would hold every fix. As 
 install, the Python imports it from the sandbox's working folder, and has only its metadata.
 """
 
+import logging
 import shutil
 from dataclasses import dataclass, replace
 from importlib.metadata import Distribution, distributions
@@ -12,13 +13,16 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from patchgym.records import Environment, SandboxSpec
-from patchgym.tasks.cache import cached, key_of, link_or_copy, run_tool
+from patchgym.tasks.cache import cached, key_of, link_or_copy
 from patchgym.tasks.installing import create_venv, installed
 from patchgym.tasks.interpreters import Interpreter, find_interpreter
 from patchgym.tasks.project import Project, import_roots, read_project, supported_pythons
 from patchgym.tasks.pytest_options import usable_options
 from patchgym.tasks.requirements import requirements_of
-from patchgym.tasks.sources import Tree, clean_tree
+from patchgym.tasks.sources import Tree, clean_tree, source_name
+from patchgym.tasks.tools import run_tool
+
+log = logging.getLogger(__name__)
 
 LAYOUT_VERSION = 2
 _PACKAGE_FOLDERS = ("lib*/python*/*-packages", "lib*/python*/ensurepip", "share/python-wheels")
@@ -52,13 +56,15 @@ class Prepared:
 
 
 def build_environment(environment: Environment) -> Prepared:
-    assert environment.source is not None
-    tree = clean_tree(environment.source, environment.tree_digest)
+    source = environment.source
+    assert source is not None
+    tree = clean_tree(source, environment.tree_digest)
     python = find_interpreter(environment.python, supported_pythons(tree.path))
     project = read_project(tree, python)
     requirements = requirements_of(tree.path, project, python.version, environment.requirements)
 
     def build(draft: Path) -> None:
+        log.info("building the environment of %s", source_name(source))
         packages = installed(python, requirements)
         _lay_out_venv(draft / "venv", packages, python, project)
         _point_at_tree(draft / "venv" / python.site_packages, tree, environment.workdir)

@@ -9,8 +9,9 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 
 from patchgym.errors import without_credentials
-from patchgym.tasks.cache import cached, key_of, run_tool
+from patchgym.tasks.cache import cached, key_of
 from patchgym.tasks.interpreters import Interpreter
+from patchgym.tasks.tools import run_tool
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from patchgym.errors import InputError
-from patchgym.tasks.cache import run_tool
+from patchgym.tasks.tools import run_tool
 
 _PROBE = (
     "import json, os, sys; print(json.dumps([os.path.realpath(sys.executable), "

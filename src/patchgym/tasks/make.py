@@ -3,57 +3,125 @@
 import asyncio
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from itertools import islice, zip_longest
 from pathlib import Path
+from typing import Any
 
 from patchgym.concurrency import cores, map_bounded
-from patchgym.errors import InputError
+from patchgym.errors import InputError, PatchgymError
 from patchgym.grading.patches import make_patch
 from patchgym.records import Environment, Task, derive_seed
 from patchgym.tasks.cache import key_of
 from patchgym.tasks.mutations import Mutation, find_mutations
+from patchgym.tasks.progress import Journal, reporting
 from patchgym.tasks.requirements import checked
 from patchgym.tasks.settings import MakeSettings
 from patchgym.tasks.sources import fetch_source, source_name
 from patchgym.tasks.splits import split_of
-from patchgym.tasks.suite import Suite
+from patchgym.tasks.store import TaskFile, write_tasks
+from patchgym.tasks.suite import Dropped, Suite
+from patchgym.tasks.tools import in_thread
 from patchgym.tasks.workbench import Workbench
 
-__all__ = ["MakeSettings", "make_tasks"]
+__all__ = ["MakeSettings", "make_file", "make_tasks"]
 
 log = logging.getLogger(__name__)
 
 MISSES_PER_FUNCTION = 4
 
 
-async def make_tasks(source: str, bench: Workbench, settings: MakeSettings) -> list[Task]:
-    """The same source and settings give the same tasks, however the work is scheduled."""
+async def make_file(
+    source: str,
+    out: Path,
+    bench: Workbench,
+    settings: MakeSettings,
+    *,
+    resume: bool = False,
+    facts: Mapping[str, Any] = {},
+) -> list[Task]:
+    """Write the tasks to `out`, with a journal beside it. A resume needs equal `facts`."""
+    with closing(Journal(out.with_name(f"{out.name}.progress"), resume=resume)) as journal:
+        journal.rests_on({**_made_with(settings), **facts})
+        try:
+            tasks = await make_tasks(source, bench, settings, journal)
+            write_tasks(out, tasks, _manifest(tasks, settings))
+        except BaseException as error:
+            if journal.results and not isinstance(error, InputError):
+                _keep_found(journal, out, settings)
+            raise
+    journal.remove()
+    return tasks
+
+
+def _made_with(settings: MakeSettings) -> dict[str, Any]:
+    return settings.model_dump(mode="json", exclude={"workers"})
+
+
+def _manifest(tasks: Sequence[Task], settings: MakeSettings) -> dict[str, Any]:
+    return {"source": tasks[0].environment.source, "make": _made_with(settings)}
+
+
+def _keep_found(journal: Journal, out: Path, settings: MakeSettings) -> None:
+    """Write the tasks so far, though never over a finished file."""
+    trials = map(_trial, journal.results.values())
+    found, place = [trial for trial in trials if isinstance(trial, Task)], journal.path
+    with suppress(PatchgymError, OSError):  # the journal has them
+        if found and (not out.exists() or TaskFile(out).manifest.get("unfinished")):
+            write_tasks(out, found, {**_manifest(found, settings), "unfinished": True})
+            place = out
+    log.info(
+        "stopped with %d of %d tasks, which are kept in %s; add --resume to go on",
+        *(len(found), settings.limit, place),
+    )
+
+
+def _trial(result: Any) -> Task | Dropped:
+    return Task.model_validate(result) if isinstance(result, dict) else result
+
+
+async def make_tasks(
+    source: str, bench: Workbench, settings: MakeSettings, journal: Journal | None = None
+) -> list[Task]:
+    """The same source and settings give the same tasks, however the work is scheduled.
+
+    So to resume is to do the same again, with the journal's verdicts in place of test runs.
+    """
     requirements = settings.requirements and tuple(checked(settings.requirements))
-    source, tree = await asyncio.to_thread(fetch_source, source)
+    with reporting("fetching the source"):
+        source, tree = await in_thread(fetch_source, source)
     environment = Environment(
         source=source, tree_digest=tree.digest, python=settings.python, requirements=requirements
     )
     repo = source_name(source)
     clean = Task(id=repo, repo=repo, hint=settings.hint, environment=environment)
+    if journal:
+        journal.rests_on({"the source": source, "the digest of the source's files": tree.digest})
+        installed = await bench.environment_digest(clean)
+        journal.rests_on({"the digest of Python and the installed packages": installed})
     suite = await Suite.of(clean, tree.path, bench)
-    functions = await asyncio.to_thread(_functions, suite, tree.path, settings)
+    with reporting("looking for places that can take a bug"):
+        functions = await asyncio.to_thread(_functions, suite, tree.path, settings)
     if not functions:
         raise InputError(
             f"the tests of {source} run no line that can take a bug. "
             "Allow more kinds of bug or longer functions, or add tests"
         )
-    maker = _Maker(clean, tree.path, suite, settings)
+    maker = _Maker(clean, tree.path, suite, settings, journal)
     for _ in range(settings.per_function):
         waiting = iter(functions)
         # Never more functions at once than tasks are missing, so that no race decides which stay.
         while batch := list(islice(waiting, settings.limit - len(maker.tasks))):
-            made = await map_bounded(maker.next_task, batch, settings.workers or cores())
+            with reporting(maker.doing):
+                made = await map_bounded(maker.next_task, batch, settings.workers or cores())
             maker.tasks += filter(None, made)
     dropped = ", ".join(f"{count} {reason}" for reason, count in sorted(maker.dropped.items()))
     log.info("%s: %d tasks; bugs dropped: %s", repo, len(maker.tasks), dropped or "none")
     if not maker.tasks:
+        if journal:
+            journal.remove()
         raise InputError(f"the tests of {source} catch none of the planted bugs ({dropped})")
     return maker.tasks
 
@@ -101,16 +169,18 @@ class _Maker:
     root: Path
     suite: Suite
     settings: MakeSettings
+    journal: Journal | None
     tasks: list[Task] = field(default_factory=list)
     dropped: Counter[str] = field(default_factory=Counter)
     kept: int = 0
 
+    def doing(self) -> str:
+        return f"trying bugs: {self.kept} kept, {self.dropped.total()} dropped"
+
     async def next_task(self, function: _Function) -> Task | None:
         while function.misses < MISSES_PER_FUNCTION and (mutation := next(function.untried, None)):
             if planted := self._planted(mutation):
-                reaching = self.suite.reaching(mutation.location.file, mutation.statement_lines)
-                related = function.reaching if self.settings.tests == "related" else None
-                result = await self.suite.try_bug(planted, reaching, related)
+                result = await self._try(planted, mutation, function)
                 if isinstance(result, Task):
                     self.kept += 1
                     log.info("[%d/%d] %s", self.kept, self.settings.limit, result.id)
@@ -118,6 +188,19 @@ class _Maker:
                 self.dropped[result] += 1
                 function.misses += 1
         return None
+
+    async def _try(self, planted: Task, mutation: Mutation, function: _Function) -> Task | Dropped:
+        key = f"{mutation.kind}.{_identity(mutation)}"
+        if self.journal and key in self.journal.results:
+            return _trial(self.journal.results[key])
+        reaching = self.suite.reaching(mutation.location.file, mutation.statement_lines)
+        related = function.reaching if self.settings.tests == "related" else None
+        trial = await self.suite.try_bug(planted, reaching, related)
+        if self.journal:
+            self.journal.add(
+                key, trial if isinstance(trial, str) else trial.model_dump(mode="json")
+            )
+        return trial
 
     def _planted(self, mutation: Mutation) -> Task | None:
         path, buggy = mutation.location.file, mutation.apply()

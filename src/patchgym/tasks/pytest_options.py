@@ -5,8 +5,8 @@ import shlex
 from pathlib import Path
 
 from patchgym.errors import InputError
-from patchgym.tasks.cache import run_tool
 from patchgym.tasks.project import read_ini, read_toml
+from patchgym.tasks.tools import run_tool
 
 # pytest knows these, but they would stop the run early or reject the settings of absent plugins.
 _UNWANTED = {"-x", "--exitfirst", "--maxfail", "--strict-config", "--pdb"}

@@ -9,7 +9,7 @@ import tarfile
 import venv
 from pathlib import Path
 
-from patchgym.tasks.cache import run_tool, tool_error
+from patchgym.tasks.tools import run_tool, tool_error
 
 # To install no build backend is not enough: a project can ship its own.
 _NO_HOOKS = "import os, sys; sys.argv[0].endswith('_in_process.py') and os._exit(1)\n"

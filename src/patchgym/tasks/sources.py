@@ -1,6 +1,7 @@
 """Fetches a clean tree from a folder, a git URL or PyPI, and keeps it by content."""
 
 import hashlib
+import logging
 import os
 import re
 import shutil
@@ -12,12 +13,17 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from patchgym.errors import InputError, without_credentials
-from patchgym.tasks.cache import cached, key_of, run_tool
+from patchgym.tasks.cache import cached, key_of
+from patchgym.tasks.progress import JOURNAL_START
 from patchgym.tasks.releases import unpack_release
+from patchgym.tasks.tools import run_tool
+
+log = logging.getLogger(__name__)
 
 MAX_TREE_BYTES = 2**30
 FORMS = "a folder, a git URL (with @branch, @tag or @commit if you like) or pypi:name==version"
 
+_TASKS_START = b'{"patchgym": "tasks"'
 _PYPI = re.compile(r"pypi:\s*([a-z0-9][\w.-]*)\s*==\s*([a-z0-9][\w.!+-]*)\s*", re.IGNORECASE)
 _GIT = re.compile(
     r"(?:git\+)?(?P<url>(?:(?:https?|ssh|git|file)://[^/]*/|\w[\w.-]*@\w[\w.-]*:)[^@]+)"
@@ -102,6 +108,7 @@ def _folder(source: str) -> Path:
 
 def _fetched(source: str) -> Tree:
     def fetch(draft: Path) -> None:
+        log.info("fetching %s", without_credentials(source))
         with tempfile.TemporaryDirectory(dir=draft) as scratch:
             if source.startswith("pypi:"):
                 root = unpack_release(source.removeprefix("pypi:"), Path(scratch))
@@ -162,7 +169,7 @@ def _keep(root: Path, names: list[Path]) -> Tree:
         and marked.isdisjoint(name.parents)
         and not _BUILT.match(name.as_posix())
         and _is_own_file(root, name)
-        and not is_tasks_file(root / name)  # it holds every fix
+        and not _starts_with(root / name, _TASKS_START, JOURNAL_START)  # they hold every fix
     )
     if sum((root / name).lstat().st_size for name in kept) > MAX_TREE_BYTES:
         raise InputError(f"{root} holds more than 1 GiB; list its data in a .gitignore file")
@@ -191,7 +198,11 @@ def _is_own_file(root: Path, name: Path) -> bool:
 
 
 def is_tasks_file(path: Path) -> bool:
+    return _starts_with(path, _TASKS_START)
+
+
+def _starts_with(path: Path, *starts: bytes) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(20) == b'{"patchgym": "tasks"'
+        return file.read(max(map(len, starts))).startswith(starts)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, overload
 from pydantic import ValidationError
 
 from patchgym.errors import InputError, without_credentials
+from patchgym.files import needing_room
 from patchgym.records import Split, Task
 from patchgym.settings import explain, suggest
 
@@ -47,10 +48,11 @@ def write_tasks(
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file; name a file such as tasks.jsonl")
     path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
+    with needing_room(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
     digest = hashlib.sha256()
     ids: set[str] = set()
-    with tempfile.TemporaryFile(dir=path.parent) as body:
+    with needing_room(path), tempfile.TemporaryFile(dir=path.parent) as body:
         for task in tasks:
             if task.id in ids:
                 raise InputError(f"{path}: two tasks have the id {task.id!r}; rename one")

@@ -15,6 +15,7 @@ from patchgym.grading.repair import RepairGrader
 from patchgym.grading.runs import Observation
 from patchgym.grading.sources import SourcePaths, files_of
 from patchgym.records import Task, TestPlan
+from patchgym.tasks.progress import reporting
 from patchgym.tasks.statement import write_statement
 from patchgym.tasks.workbench import Workbench
 
@@ -66,11 +67,15 @@ class Suite:
     async def of(cls, clean: Task, root: Path, bench: Workbench) -> Self:
         """Run the clean tree's tests twice. Only those that pass both times are ever required."""
         await bench.prepare(clean)
-        log.info("running the tests of %s", clean.repo)
         task = clean.model_copy(update={"tests": TestPlan(timeout_s=CLEAN_TIMEOUT_S)})
-        covered = await _observe(task, bench, coverage=True)
+        log.info(doing := f"running the tests of {clean.repo}, with coverage")
+        with reporting(doing):
+            covered = await _observe(task, bench, coverage=True)
         _check_clean_run(clean.repo, covered)
-        plain = await _observe(task, bench, only=sorted(_with_status(covered, "passed")))
+        passed = sorted(_with_status(covered, "passed"))
+        log.info(doing := f"running the {len(passed)} passing tests of {clean.repo} again")
+        with reporting(doing):
+            plain = await _observe(task, bench, only=passed)
         _check_clean_run(clean.repo, plain)
         suite = cls(clean, root, bench, covered, plain)
         if left_out := _with_status(covered, "passed", "failed", "error") - suite.passing:

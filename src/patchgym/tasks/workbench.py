@@ -18,6 +18,8 @@ from patchgym.sandbox.pool import Sandboxes, SandboxSettings
 from patchgym.settings import Settings
 from patchgym.tasks.cache import key_of
 from patchgym.tasks.environments import Prepared, build_environment
+from patchgym.tasks.progress import reporting
+from patchgym.tasks.tools import in_thread
 
 # These images activate their tools only in a login shell.
 _DATASET_IMAGE_ENV = {
@@ -83,7 +85,8 @@ class Workbench:
         key = task.environment.model_dump_json()
         async with self._preparing[key]:
             if key not in self._prepared:
-                with faults_as("setup"):
+                doing = f"preparing the environment of {task.repo or task.id}"
+                with faults_as("setup"), reporting(doing):
                     self._prepared[key] = await self._build(task.environment)
         return self._prepared[key]
 
@@ -95,7 +98,7 @@ class Workbench:
                     f"which the {self.sandboxes.settings.name} sandbox cannot see. "
                     "Set sandbox.name to bubblewrap, or use tasks that name an image"
                 )
-            return await asyncio.to_thread(build_environment, environment)
+            return await in_thread(build_environment, environment)
         image = None
         if environment.image or environment.context:
             image = await self.sandboxes.prepare_image(environment)

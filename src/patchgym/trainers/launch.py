@@ -11,13 +11,13 @@ from patchgym.errors import InputError, describe
 from patchgym.evaluation.lineage import model_fingerprint
 from patchgym.learner.ranks import follow, is_follower, open_learner, rank_count
 from patchgym.models.hardware import apply_hardware, resolve_hardware
-from patchgym.rollout.runner import Runner
 from patchgym.rollout.setup import load_chat, open_actor, open_runner
 from patchgym.runs.disk import move_into_place, same_cause, writing
 from patchgym.runs.folder import RunFolder, as_commit
 from patchgym.runs.scratch import scratch_folder
 from patchgym.runs.sinks import Sinks
 from patchgym.runs.writer import check_free
+from patchgym.tasks.batch import prepare_repositories
 from patchgym.tasks.store import TaskFile
 from patchgym.trainers import checkpoints
 from patchgym.trainers.asynchronous import AsyncTrainer
@@ -98,7 +98,8 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
         trainer: SyncTrainer | SupervisedTrainer
         if recipe.is_rl:
             runner = cluster.spread(await stack.enter_async_context(open_runner(recipe)), recipe)
-            facts |= {"agent": recipe.agent.name, "environments": await _prepare(tasks, runner)}
+            environments = await prepare_repositories(tasks, runner.bench)
+            facts |= {"agent": recipe.agent.name, "environments": environments}
             if folder and not recipe.tasks.allow_changed_environments:
                 refuse_other_environments(folder, facts["environments"])
             await preflight(recipe, tasks, runner, chat)
@@ -183,12 +184,3 @@ def _store_tasks(tasks: TaskFile, folder: RunFolder) -> None:
         with writing(folder.tasks_path):
             draft = shutil.copyfile(tasks.path, folder.path / ".tasks.partial")
             move_into_place(draft, folder.tasks_path)
-
-
-async def _prepare(tasks: TaskFile, runner: Runner) -> dict[str, str]:
-    """Build one environment of each repository now, so that a broken one is found at once."""
-    firsts: dict[str, int] = {}
-    for position, entry in enumerate(tasks.entries):
-        if entry.kind != "prompt":
-            firsts.setdefault(entry.repo, position)
-    return {repo: await runner.bench.environment_digest(tasks[at]) for repo, at in firsts.items()}
