@@ -96,6 +96,29 @@ async def test_samples_match_plain_transformers(llama, plain, url):
             await sampler.sample(SampleRequest((1,) * 600, 1, 0))
 
 
+async def test_a_stream_grows_into_the_sample_and_its_weights_are_confirmed(llama, plain, url):
+    async def streamed(request):
+        return [sample async for sample in sampler.sample_stream(request)]
+
+    async with serving(llama, urls=[url]) as sampler:
+        await sampler.publish(adapter := adapter_for(plain, 1), 1)
+        *parts, last = await streamed(REQUESTS[0])
+        assert last.token_ids == (await sampler.sample(REQUESTS[0])).token_ids and parts
+        assert all(last.token_ids[: len(part.token_ids)] == part.token_ids for part in parts)
+        assert largest_gap(adapter.model, REQUESTS[:1], [last]) < 1e-4
+        stopped = await streamed(replace(REQUESTS[0], stop_ids=(last.token_ids[5],)))
+        assert (stopped[-1].finish, stopped[-1].token_ids[-1]) == ("stop", last.token_ids[5])
+
+        stream = sampler.sample_stream(replace(REQUESTS[0], max_tokens=350))
+        await anext(stream)
+        await stream.aclose()
+        await sampler.forget()  # which vLLM refuses while a call runs
+
+        await sampler.replicas[0].ask("/update_weight_version", {"new_version": "another"})
+        with pytest.raises(FaultError, match="missed a publication"):
+            await streamed(REQUESTS[0])
+
+
 async def test_each_adapter_is_served_under_a_name_of_its_own(llama, plain, url, tmp_path):
     async with serving(llama, urls=[url], folder=tmp_path) as sampler:
         for seed, version in enumerate([1, 2, 2]):

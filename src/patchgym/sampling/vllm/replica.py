@@ -1,7 +1,10 @@
 """One vLLM server's HTTP interface."""
 
 import asyncio
+import json
 import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +16,13 @@ from patchgym.sampling.vllm.server import Server
 
 HOW_TO_START = "Start it as docs/sampling.md shows"
 
+_GENERATE = "/inference/v1/generate"
 _START_TIMEOUT_S = 3600  # a large model is downloaded, loaded and compiled in this time
 _RESET_TRIES, _RESET_WAIT_S = 10, 0.2
+_STALE = "it missed a publication, was restarted, or is in use by another run"
+
+Drawn = tuple[tuple[int, ...], tuple[float, ...]]
+"""Token ids and their log-probs."""
 
 
 class Replica:
@@ -29,17 +37,29 @@ class Replica:
         )
 
     async def ask(self, path: str, body: object = None, *, method: str = "POST") -> Any:
+        async with self._answering(method, path, body) as response:
+            await response.aread()
+        return response.json() if "json" in response.headers.get("content-type", "") else None
+
+    @asynccontextmanager
+    async def _answering(
+        self, method: str, path: str, body: object
+    ) -> AsyncIterator[httpx.Response]:
         try:
-            response = await self._client.request(method, path, json=body)
+            async with self._client.stream(method, path, json=body) as response:
+                if not response.is_success:
+                    await response.aread()
+                    raise self._refusal(path, response.status_code, response.text)
+                yield response
         except httpx.HTTPError as error:
             if self.server:
                 self.server.check_alive()
             raise self.fault(f"did not answer {path}: {describe(error)}") from error
-        if not response.is_success:
-            if self.server and "EngineCore encountered" in response.text:
-                raise self.server.failure("failed")  # for good, though it has yet to exit
-            raise self.fault(f"answered {path} with {response.status_code}: {response.text[:1000]}")
-        return response.json() if "json" in response.headers.get("content-type", "") else None
+
+    def _refusal(self, path: str, status: int | str, text: str) -> PatchgymError:
+        if self.server and "EngineCore encountered" in text:
+            return self.server.failure("failed")  # for good, though it has yet to exit
+        return self.fault(f"answered {path} with {status}: {text[:1000]}")
 
     def fault(self, cause: str) -> FaultError:
         return FaultError("sampler", f"vLLM at {self.url} {cause}")
@@ -57,33 +77,44 @@ class Replica:
     async def on_workers(self, method: str) -> list[Any]:
         return (await self.ask("/collective_rpc", {"method": method}))["results"]
 
-    async def generate(
-        self, request: SampleRequest, label: str, adapter: str | None
-    ) -> tuple[tuple[int, ...], tuple[float, ...]]:
-        """Token ids and log-probs, once the server has confirmed which weights drew every one."""
-        parameters = {
-            "max_tokens": request.max_tokens,
-            "seed": request.seed,
-            "temperature": request.temperature,
-            "top_p": request.top_p,
-            "stop_token_ids": request.stop_ids,
-            "ignore_eos": True,  # only `stop_ids` stop
-            "logprobs": 0,
-            "detokenize": False,
-        }
-        body = {"token_ids": request.prompt_ids, "model": adapter, "sampling_params": parameters}
-        answer = await self.ask("/inference/v1/generate", body)
+    async def generate(self, request: SampleRequest, label: str, adapter: str | None) -> Drawn:
+        """Once the server has confirmed which weights drew every token."""
+        answer = await self.ask(_GENERATE, _generation(request, adapter))
         [choice] = answer["choices"]
+        self._confirm(choice, label)
+        if adapter not in (None, answer["model"]):
+            raise self.fault(f"served {answer['model']}, not {adapter}: {_STALE}")
+        return _drawn(choice)
+
+    async def generate_stream(
+        self, request: SampleRequest, label: str, adapter: str | None
+    ) -> AsyncGenerator[Drawn]:
+        """All that is drawn so far, again and again. vLLM names the weights only at the end."""
+        body = _generation(request, adapter) | {"stream": True}
+        tokens: tuple[int, ...] = ()
+        logprobs: tuple[float, ...] = ()
+        async with self._answering("POST", _GENERATE, body) as response:
+            async for line in response.aiter_lines():
+                if not line.startswith("data: {"):
+                    continue
+                if "error" in (event := json.loads(line.removeprefix("data: "))):
+                    raise self._refusal(_GENERATE, "an error", line)
+                for choice in event["choices"]:
+                    if choice["finish_reason"]:
+                        self._confirm(choice, label)
+                    new_tokens, new_logprobs = _drawn(choice)
+                    tokens, logprobs = tokens + new_tokens, logprobs + new_logprobs
+                    yield tokens, logprobs
+                    if choice["finish_reason"]:
+                        return
+        raise self.fault("ended a stream before its call was over")
+
+    def _confirm(self, choice: dict[str, Any], label: str) -> None:
         if choice["finish_reason"] not in ("stop", "length"):
             raise self.fault(f"ended a call with {choice['finish_reason']!r}")
         served = {span["version"] for span in choice["weight_versions"] or ()}
-        if served != {label} or adapter not in (None, answer["model"]):
-            raise self.fault(
-                f"served the weights {sorted(served)} of {answer['model']}, not {label}: it missed "
-                "a publication, was restarted, or is in use by another run"
-            )
-        logprobs = tuple(entry["logprob"] for entry in choice["logprobs"]["content"])
-        return tuple(choice["token_ids"]), logprobs
+        if served != {label}:
+            raise self.fault(f"served the weights {sorted(served)}, not {label}: {_STALE}")
 
     async def load_adapter(self, name: str, folder: Path) -> None:
         await self.ask("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
@@ -112,3 +143,22 @@ class Replica:
         finally:
             if self.server:
                 await self.server.stop()
+
+
+def _generation(request: SampleRequest, adapter: str | None) -> dict[str, Any]:
+    parameters = {
+        "max_tokens": request.max_tokens,
+        "seed": request.seed,
+        "temperature": request.temperature,
+        "top_p": request.top_p,
+        "stop_token_ids": request.stop_ids,
+        "ignore_eos": True,  # only `stop_ids` stop
+        "logprobs": 0,
+        "detokenize": False,
+    }
+    return {"token_ids": request.prompt_ids, "model": adapter, "sampling_params": parameters}
+
+
+def _drawn(choice: dict[str, Any]) -> Drawn:
+    logprobs = tuple(entry["logprob"] for entry in choice["logprobs"]["content"])
+    return tuple(choice["token_ids"]), logprobs

@@ -6,7 +6,8 @@ import secrets
 import shutil
 import tempfile
 import zlib
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from patchgym.models.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, resolve_sou
 from patchgym.protocols import Weights
 from patchgym.records import Finish, Sample, SampleRequest
 from patchgym.sampling.gate import Gate
-from patchgym.sampling.vllm.replica import HOW_TO_START, Replica
+from patchgym.sampling.vllm.replica import HOW_TO_START, Drawn, Replica
 from patchgym.sampling.vllm.server import Server, needs_lora
 from patchgym.sampling.vllm.settings import VllmSettings
 
@@ -65,16 +66,34 @@ class VllmSampler:
             raise
 
     async def sample(self, request: SampleRequest) -> Sample:
+        async with self._replica_for(request) as replica:
+            return self._sample(
+                request, await replica.generate(request, self._label, self._adapter)
+            )
+
+    async def sample_stream(self, request: SampleRequest) -> AsyncGenerator[Sample]:
+        """The sample so far, whenever it has grown, and then whole. Closing it ends the call."""
+        async with (
+            self._replica_for(request) as replica,
+            aclosing(replica.generate_stream(request, self._label, self._adapter)) as stream,
+        ):
+            async for drawn in stream:
+                yield self._sample(request, drawn)
+
+    def _sample(self, request: SampleRequest, drawn: Drawn) -> Sample:
+        tokens, logprobs = drawn
+        finish: Finish = "stop" if tokens[-1] in request.stop_ids else "length"
+        return Sample(tokens, logprobs, finish, self.version)
+
+    @asynccontextmanager
+    async def _replica_for(self, request: SampleRequest) -> AsyncIterator[Replica]:
         length, context = len(request.prompt_ids) + request.max_tokens, self.settings.context
         if context and length > context:  # as a fault, it would quietly drop the long episodes
             raise InputError(f"a call of {length} tokens exceeds {context}; raise sampler.context")
         key = zlib.crc32(request.episode.encode()) if request.episode else request.seed
         async with self._gate.passing():
-            replica = self.replicas[key % len(self.replicas)]
             with faults_as("sampler"):
-                tokens, logprobs = await replica.generate(request, self._label, self._adapter)
-                finish: Finish = "stop" if tokens[-1] in request.stop_ids else "length"
-            return Sample(tokens, logprobs, finish, self.version)
+                yield self.replicas[key % len(self.replicas)]
 
     async def forget(self) -> None:
         async with self._gate.held():
