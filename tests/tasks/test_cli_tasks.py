@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from support.sample_repo import sample_tasks, write_sample_repo
+from support.swe_rows import smith_row, write_rows
 
 from patchgym.records import Environment
 from patchgym.tasks.store import TaskFile, write_tasks
@@ -60,6 +61,17 @@ async def test_controls_run_through_a_recipes_grader_without_torch(tmp_path):
     (tmp_path / "r.toml").write_text('tasks.path = "tasks.jsonl"\ngrader.name = "own.py:Stingy"')
     status, checked = tasks("check", tmp_path / "tasks.jsonl", "--recipe", tmp_path / "r.toml")
     assert (status, checked["invalid_tasks"][0]["detail"]) == (1, "stingy: torch: False")
+
+
+async def test_make_and_import_run_tests_in_a_recipes_sandbox(tmp_path):
+    (tmp_path / "r.toml").write_text('sandbox.name = "docker"')  # which refuses any source
+    [task, *_] = await sample_tasks(tmp_path / "shop")
+    row = smith_row(patch=task.bug.decode(), problem_statement="")
+    rows = write_rows(tmp_path / "rows.jsonl", [row])
+    for command in (["make"], ["import", rows, "--state-from-tests", "--source"]):
+        flags = ["--out", tmp_path / "tasks.jsonl", "--recipe", tmp_path / "r.toml"]
+        status, error = tasks(*command, tmp_path / "shop", *flags)
+        assert status == 2 and "the docker sandbox cannot see" in error
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def on_bench(
     from patchgym.tasks.workbench import open_bench
     from patchgym.trainers.stopping import run_to_end
 
-    tables = _bench_tables(overrides, recipe)
+    tables = bench_tables(overrides, recipe)
     if every_status:
         tables = _without_early_stop(tables)
 
@@ -44,13 +44,13 @@ def bench_facts(overrides: Overrides, recipe: Path | None) -> dict[str, Any]:
     """Those of the settings that can change a verdict, and so may not change in a resume."""
     from patchgym.tasks.workbench import BenchSettings
 
-    settings = BenchSettings.check(_bench_tables(overrides, recipe), "--set")
+    settings = BenchSettings.check(bench_tables(overrides, recipe), "--set")
     tables = settings.model_dump(mode="json")
     sandbox = {f"sandbox.{key}": tables["sandbox"][key] for key in ("name", "limits", "env")}
     return {**sandbox, "grader": tables["grader"]}
 
 
-def _bench_tables(overrides: Overrides, recipe: Path | None) -> dict[str, Any]:
+def bench_tables(overrides: Overrides, recipe: Path | None) -> dict[str, Any]:
     from patchgym.evaluation.recipes import episode_tables
 
     tables = episode_tables(_tables_of(recipe) if recipe else {}, apply_overrides({}, overrides))

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from patchgym.cli.output import JsonFlag, SetFlag, check_tasks_out, finish
+from patchgym.cli.bench import RecipeFlag, bench_tables
+from patchgym.cli.output import JsonFlag, SetFlag, check_tasks_out, finish, note
 
 _SUBSET, _SOURCE, _SPLITS = "Subset", "Running without the rows' image", "Splits"
 
@@ -56,6 +57,7 @@ def import_tasks(
     split_by: Annotated[
         str, _option("--split-by", "What stays on one side: function or repo.", _SPLITS)
     ] = "function",
+    recipe: RecipeFlag = None,
     overrides: SetFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -79,6 +81,9 @@ def import_tasks(
     }
     settings = ImportSettings.check(table, "tasks import")
     check_tasks_out(out)
+    tables = bench_tables(overrides, recipe) if recipe or overrides else {}
+    if tables and not state_empty:
+        note("warning: --recipe and --set have no effect, since only --state-from-tests runs tests")
 
     async def run() -> dict[str, Any]:
         if not state_empty:
@@ -86,7 +91,7 @@ def import_tasks(
         from patchgym.tasks.statement import state_from_tests
         from patchgym.tasks.workbench import open_bench
 
-        async with open_bench(overrides) as bench:
+        async with open_bench(tables) as bench:
             return await import_dataset(
                 dataset, out, settings, partial(state_from_tests, bench=bench)
             )

@@ -45,6 +45,7 @@ def make(
     ] = None,
     workers: WorkersFlag = None,
     resume: ResumeFlag = False,
+    recipe: RecipeFlag = None,
     overrides: SetFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -59,9 +60,10 @@ def make(
     others = [each for each in overrides or () if each not in of_sandbox]
     settings = MakeSettings.check(apply_overrides(flags, others), "tasks make")
     check_tasks_out(out)
-    facts = bench_facts(of_sandbox, None)
+    facts = bench_facts(of_sandbox, recipe)
+    del facts["grader"]  # a bug is tried by its tests alone
     run = partial(make_file, repo, out, settings=settings, resume=resume, facts=facts)
-    tasks = on_bench(run, of_sandbox)
+    tasks = on_bench(run, of_sandbox, recipe)
     splits = Counter(task.split for task in tasks)
     kinds = Counter(task.bug_kind for task in tasks)
     finish(
