@@ -1,5 +1,6 @@
-"""Writing files, and the error of a full disk."""
+"""Bytes to text, writes that a crash cannot tear, and the error of a full disk."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,8 @@ from patchgym.errors import PatchgymError
 
 # Programs and `copytree` tell it only in their text.
 NO_ROOM = re.compile(r"(?i)no space left on device|disk quota exceeded")
+# UTF-8, with or without a byte order mark, unless the first four bytes are UTF-16 or UTF-32.
+encoding_of = json.detect_encoding
 
 
 class DiskFullError(PatchgymError):

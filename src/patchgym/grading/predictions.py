@@ -1,12 +1,12 @@
 """Reads patches that users bring: one diff in a file, or SWE-bench's predictions."""
 
-import codecs
 import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from patchgym.errors import InputError
+from patchgym.files import encoding_of
 from patchgym.grading.freezing import MAX_SUBMISSION_BYTES
 from patchgym.grading.patches import PatchError, parse_patch
 from patchgym.rows import Row, read_rows
@@ -29,8 +29,8 @@ def read_patch(path: Path) -> bytes:
         raise InputError(f"{path}: {error.strerror}; name a file that holds a diff") from None
     if len(patch) > MAX_SUBMISSION_BYTES:
         raise InputError(f"{path} is over {MAX_SUBMISSION_BYTES >> 20} MiB; leave out built files")
-    if patch.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell's `>` saves
-        patch = patch.decode("utf-16", errors="replace").encode()
+    if not (encoding := encoding_of(patch)).startswith("utf-8"):  # as PowerShell's `>` saves
+        patch = patch.decode(encoding, errors="replace").encode()
     if patch.startswith(b"\x1b["):  # as git writes with color.ui=always
         patch = re.sub(rb"\x1b\[[0-9;]*m", b"", patch)
     if b"\n" not in patch:

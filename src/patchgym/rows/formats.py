@@ -1,6 +1,5 @@
 """Reads one file row by row, in bounded memory. Content tells the format, except for CSV."""
 
-import codecs
 import csv
 import gzip
 import io
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple, TextIO
 from pydantic_core import PydanticSerializationError, to_json
 
 from patchgym.errors import describe
+from patchgym.files import encoding_of
 
 MAX_ROW_CHARS = 64 * 2**20
 _TOO_LONG = f"the row is longer than {MAX_ROW_CHARS >> 20} million characters"
@@ -68,9 +68,7 @@ def _columnar(path: Path, *, parquet: bool) -> Iterator[Row]:
 
 def _open_text(path: Path, *, zipped: bool) -> TextIO:
     raw = gzip.GzipFile(path) if zipped else io.BufferedReader(io.FileIO(path))
-    if raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return io.TextIOWrapper(raw, "utf-16", newline="")
-    return io.TextIOWrapper(raw, "utf-8-sig", errors="surrogateescape", newline="")
+    return io.TextIOWrapper(raw, encoding_of(raw.peek(4)), errors="surrogateescape", newline="")
 
 
 def _textual(text: TextIO, path: Path) -> Iterator[Row]:

@@ -8,6 +8,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from patchgym.errors import InputError, without_credentials
+from patchgym.files import encoding_of
 from patchgym.tasks.project import Project, read_ini, read_toml
 
 _TEST = ("test", "tests", "testing")
@@ -132,8 +133,9 @@ def _requirements_file(path: Path, root: Path, depth: int = 0) -> list[str]:
     if depth > 5 or not path.is_file() or not path.resolve().is_relative_to(root.resolve()):
         return []
     data = path.read_bytes()
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return list(_requirement_lines(data.decode(encoding, "replace"), path.parent, root, depth))
+    return list(
+        _requirement_lines(data.decode(encoding_of(data), "replace"), path.parent, root, depth)
+    )
 
 
 def _requirement_lines(text: str, folder: Path, root: Path, depth: int = 0) -> Iterator[str]:

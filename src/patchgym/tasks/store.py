@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, overload
 from pydantic import ValidationError
 
 from patchgym.errors import InputError, without_credentials
-from patchgym.files import needing_room
+from patchgym.files import encoding_of, needing_room
 from patchgym.records import Split, Task
 from patchgym.settings import explain, suggest
 
@@ -179,8 +179,8 @@ class TaskFile(Sequence[Task]):
             for number, whole in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 1):
                 if len(whole) == MAX_LINE_BYTES:
                     raise self._error(number, f"longer than {MAX_LINE_BYTES >> 20} MiB; remove it")
-                if whole.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                    raise self._error(number, "the text is UTF-16; save the file as UTF-8")
+                if not encoding_of(whole).startswith("utf-8"):
+                    raise self._error(number, "the text is not UTF-8; save the file as UTF-8")
                 end += len(whole)
                 line = whole.removeprefix(codecs.BOM_UTF8)
                 if line.strip() and not self._read_header(line, number):

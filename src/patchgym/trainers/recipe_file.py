@@ -1,6 +1,5 @@
 """A recipe as it was saved: its encoding, its TOML, and where its paths start."""
 
-import codecs
 import logging
 import os
 import re
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from patchgym.errors import InputError
+from patchgym.files import encoding_of
 from patchgym.settings import plain_key
 
 log = logging.getLogger(__name__)
@@ -31,10 +31,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"cannot read the recipe {path}: {error.strerror}; {remedy}") from None
     if len(data) > MAX_RECIPE_BYTES:
         raise InputError(f"{path} is over 1 MiB, too large for a recipe; name a .toml file")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-        return tomllib.loads(re.sub(r"\r\n?", "\n", text))
+        return tomllib.loads(re.sub(r"\r\n?", "\n", data.decode(encoding_of(data))))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None

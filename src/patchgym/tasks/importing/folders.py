@@ -13,6 +13,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from patchgym.files import encoding_of
 from patchgym.grading.flag import SETUP_SCRIPT
 from patchgym.records import Environment, Task, TestPlan
 from patchgym.settings import explain
@@ -192,9 +193,8 @@ def _lowered(table: dict[str, Any]) -> dict[str, Any]:
 
 def _text(files: dict[str, bytes], name: str) -> str:
     data = files.get(name, b"")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return re.sub("\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+        return re.sub("\r\n?", "\n", data.decode(encoding_of(data)))
     except UnicodeDecodeError:
         raise Skip("malformed", f"{name} is not UTF-8; save it as UTF-8") from None
 
