@@ -3,10 +3,10 @@
 import hashlib
 from pathlib import Path
 
+from patchgym.files import replace_file
 from patchgym.grading.repair import RepairGrader, RepairSettings
 from patchgym.protocols import FreshSandbox
 from patchgym.records import Grade, Submission, Task
-from patchgym.runs.writer import replace_file
 
 
 class Remembered(RepairGrader):

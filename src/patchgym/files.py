@@ -1,13 +1,18 @@
-"""Bytes to text, writes that a crash cannot tear, and the error of a full disk."""
+"""Bytes to text, writes that a crash cannot tear, and the errors of those that fail."""
 
 import json
+import os
 import re
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from patchgym.errors import PatchgymError
 
+_RESUME = "Everything up to the last commit is kept; make room, then add --resume"
+# safetensors, tokenizers and copytree give the number only in their text.
+_ERRNO = re.compile(r"(?:\(os error|\[Errno) (\d+)")
 # Programs and `copytree` tell it only in their text.
 NO_ROOM = re.compile(r"(?i)no space left on device|disk quota exceeded")
 # UTF-8, with or without a byte order mark, unless the first four bytes are UTF-16 or UTF-32.
@@ -30,3 +35,58 @@ def needing_room(place: str | Path) -> Iterator[None]:
         if NO_ROOM.search(str(error)):
             raise DiskFullError(place) from error
         raise
+
+
+@contextmanager
+def writing(path: Path, remedy: str = _RESUME) -> Iterator[None]:
+    """Give a failed write its place and remedy. A wrong path is left to be told as bad input."""
+    try:
+        yield
+    except (PatchgymError, PermissionError, FileNotFoundError):
+        raise
+    except Exception as error:
+        if not (number := _ERRNO.search(str(error))):
+            raise
+        cause = os.strerror(int(number[1]))
+        raise PatchgymError(f"cannot write to {path}: {cause}. {remedy}") from error
+
+
+def same_cause(first: BaseException, second: BaseException) -> bool:
+    """Whether both came of one failure, such as a full disk, which need not be told twice."""
+    one, other = (getattr(error.__cause__, "errno", None) for error in (first, second))
+    return str(first) == str(second) or (one is not None and one == other)
+
+
+@contextmanager
+def replacing(final: Path, draft_name: str = "", *, flush: bool = True) -> Iterator[Path]:
+    """Where to write a file or folder, so that after a crash `final` is the old or the new one."""
+    draft = final.with_name(draft_name or f".{final.name}.partial")
+    _remove(draft)
+    try:
+        yield draft
+        if flush:
+            _flush(*draft.rglob("*"), draft)
+        draft.replace(final)
+        _flush(final.parent)
+    finally:
+        _remove(draft)
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(data)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
+
+
+def _flush(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

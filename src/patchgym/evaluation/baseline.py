@@ -16,12 +16,12 @@ from patchgym.evaluation.reports import write_reports
 from patchgym.evaluation.settings import BaselineSettings, chosen_tasks
 from patchgym.evaluation.subjects import check_model, open_subject
 from patchgym.evaluation.summary import latest
+from patchgym.files import writing
 from patchgym.records import Outcome, Task, derive_seed
 from patchgym.rollout.actors import Actor, Job
 from patchgym.rollout.runner import Runner
 from patchgym.rollout.setup import open_runner
 from patchgym.runs.changes import differences
-from patchgym.runs.disk import writing
 from patchgym.runs.folder import RunFolder
 from patchgym.runs.writer import RunWriter, check_free
 from patchgym.tasks.cache import key_of

@@ -5,8 +5,8 @@ from itertools import pairwise
 from typing import Any
 
 from patchgym.evaluation.summary import latest, summarise, tally
+from patchgym.files import replace_file, writing
 from patchgym.records import Submission
-from patchgym.runs.disk import replace_file, writing
 from patchgym.runs.folder import Row, file_digests
 from patchgym.runs.writer import RunWriter
 from patchgym.tasks.store import TaskFile, write_tasks

@@ -13,9 +13,9 @@ from typing import Any, Self
 
 from patchgym import __version__
 from patchgym.errors import InputError, PatchgymError
+from patchgym.files import replace_file, same_cause, writing
 from patchgym.records import Outcome
 from patchgym.runs.chain import Log, Mark, Walk, encode
-from patchgym.runs.disk import replace_file, same_cause, writing
 from patchgym.runs.folder import FORMAT, LOGS, Commit, RunFolder, first_hash
 
 # What may lie in a folder before its run exists: the tasks, and what an unfinished creation left.

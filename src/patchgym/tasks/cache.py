@@ -5,13 +5,12 @@ import hashlib
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
 
 from patchgym.errors import InputError
-from patchgym.files import DiskFullError, needing_room
+from patchgym.files import DiskFullError, needing_room, replacing
 from patchgym.settings import cache_dir
 
 # Set where tasks are not trusted to run code on this machine: the error to give for any build.
@@ -44,18 +43,16 @@ def _build(folder: Path, build: Callable[[Path], object]) -> None:
     # A build that was killed leaves its draft, and for a moment its tools go on writing there.
     for stale in folder.parent.glob(f"{folder.name}.draft*"):
         shutil.rmtree(stale, ignore_errors=True)
-    draft = Path(tempfile.mkdtemp(prefix=f"{folder.name}.draft", dir=folder.parent))
-    try:
-        build(draft)
+    with replacing(folder, f"{folder.name}.draft{os.getpid()}", flush=False) as draft:
+        draft.mkdir()
+        try:
+            build(draft)
+        except InputError as error:  # not every tool tells why it failed, or not in English
+            disk = shutil.disk_usage(draft)
+            if disk.free < _NEARLY_FULL_BYTES < disk.total:
+                raise DiskFullError(f"the cache, {cache_dir()}") from error
+            raise
         _make_readable(draft)
-        draft.rename(folder)
-    except InputError as error:  # not every tool tells why it failed, or not in English
-        disk = shutil.disk_usage(draft)
-        if disk.free < _NEARLY_FULL_BYTES < disk.total:
-            raise DiskFullError(f"the cache, {cache_dir()}") from error
-        raise
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _make_readable(folder: Path) -> None:

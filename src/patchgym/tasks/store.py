@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, overload
 from pydantic import ValidationError
 
 from patchgym.errors import InputError, without_credentials
-from patchgym.files import encoding_of, needing_room
+from patchgym.files import encoding_of, needing_room, replacing
 from patchgym.records import Split, Task
 from patchgym.settings import explain, suggest
 
@@ -68,17 +68,13 @@ def write_tasks(
             "digest": digest.hexdigest(),
             "manifest": dict(manifest() if callable(manifest) else manifest),
         }
-        draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
-        try:
-            with draft.open("wb") as file:
-                file.write(json.dumps(header, default=str).encode() + b"\n")
-                body.seek(0)
-                shutil.copyfileobj(body, file)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with (
+            replacing(path, f".{path.name}.{os.getpid()}.partial") as draft,
+            draft.open("wb") as file,
+        ):
+            file.write(json.dumps(header, default=str).encode() + b"\n")
+            body.seek(0)
+            shutil.copyfileobj(body, file)
     return len(ids)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from patchgym.errors import InputError
-from patchgym.runs.disk import move_into_place, writing
+from patchgym.files import replacing, writing
 from patchgym.runs.folder import LOGS, RunFolder, as_commit, file_digests
 from patchgym.runs.writer import RunWriter
 
@@ -46,26 +46,20 @@ class Checkpoint(BaseModel):
 def save(folder: RunWriter, state: State, write_learner: Callable[[Path], None]) -> None:
     serial = max(map(_serial, _listed(folder)), default=-1) + 1
     final = folder.checkpoints_path / f"{serial:06d}-step-{state.step}"
-    draft = folder.checkpoints_path / _PARTIAL
-    shutil.rmtree(draft, ignore_errors=True)
-    try:
-        with writing(final):
-            (draft / "learner").mkdir(parents=True)
-            write_learner(draft / "learner")
-            files = file_digests(draft)
-            prefix = final.relative_to(folder.path).as_posix()
-            folder.event(
-                "checkpoint",
-                step=state.step,
-                folder=prefix,
-                files={f"{prefix}/{name}": digest for name, digest in files.items()},
-                state=state.model_dump(mode="json"),
-            )
-            checkpoint = Checkpoint(state=state, commit=folder.commit(), files=files)
-            (draft / "state.json").write_text(checkpoint.model_dump_json(indent=1))
-            move_into_place(draft, final)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    with writing(final), replacing(final, _PARTIAL) as draft:
+        (draft / "learner").mkdir(parents=True)
+        write_learner(draft / "learner")
+        files = file_digests(draft)
+        prefix = final.relative_to(folder.path).as_posix()
+        folder.event(
+            "checkpoint",
+            step=state.step,
+            folder=prefix,
+            files={f"{prefix}/{name}": digest for name, digest in files.items()},
+            state=state.model_dump(mode="json"),
+        )
+        checkpoint = Checkpoint(state=state, commit=folder.commit(), files=files)
+        (draft / "state.json").write_text(checkpoint.model_dump_json(indent=1))
 
 
 def prune(folder: RunWriter, keep: int) -> None:

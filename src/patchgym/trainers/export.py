@@ -6,9 +6,9 @@ from typing import Any
 
 from patchgym.errors import InputError
 from patchgym.evaluation.lineage import TRAINED_IN
+from patchgym.files import replacing, writing
 from patchgym.learner.learner import Learner
 from patchgym.learner.settings import LearnerSettings
-from patchgym.runs.disk import move_into_place, writing
 from patchgym.runs.folder import RunFolder
 from patchgym.trainers import checkpoints
 from patchgym.trainers.recipe import Recipe
@@ -26,18 +26,12 @@ def export_run(run: Path, out: Path, *, merge: bool = False) -> dict[str, Any]:
     adapter = recipe.model.lora.enabled and not merge
 
     out = out.resolve()
-    draft = out.with_name(f".{out.name}.partial")
-    shutil.rmtree(draft, ignore_errors=True)
-    try:
-        with writing(out, "Make room, or name another folder"):
-            if checkpoints.is_final(folder, state) and not merge:
-                shutil.copytree(folder.model_path, draft, copy_function=shutil.copyfile)
-            else:
-                _learner_of(folder, recipe, saved).export(draft, merge=merge)
-            (draft / TRAINED_IN).write_text(str(folder.path.resolve()))
-            move_into_place(draft, out)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    with writing(out, "Make room, or name another folder"), replacing(out) as draft:
+        if checkpoints.is_final(folder, state) and not merge:
+            shutil.copytree(folder.model_path, draft, copy_function=shutil.copyfile)
+        else:
+            _learner_of(folder, recipe, saved).export(draft, merge=merge)
+        (draft / TRAINED_IN).write_text(str(folder.path.resolve()))
     kind = "adapter" if adapter else "model"
     return {"out": out, "kind": kind, "steps": state.step, "policy_digest": state.policy_digest}
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from patchgym.errors import InputError
+from patchgym.files import replace_file, writing
 from patchgym.records import Message, Outcome
-from patchgym.runs.disk import replace_file, writing
 from patchgym.runs.folder import RunFolder
 from patchgym.tasks.store import TaskFile
 

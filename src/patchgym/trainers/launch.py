@@ -9,10 +9,10 @@ from typing import Any
 
 from patchgym.errors import InputError, describe
 from patchgym.evaluation.lineage import model_fingerprint
+from patchgym.files import replacing, same_cause, writing
 from patchgym.learner.ranks import follow, is_follower, open_learner, rank_count
 from patchgym.models.hardware import apply_hardware, resolve_hardware
 from patchgym.rollout.setup import load_chat, open_actor, open_runner
-from patchgym.runs.disk import move_into_place, same_cause, writing
 from patchgym.runs.folder import RunFolder, as_commit
 from patchgym.runs.scratch import scratch_folder
 from patchgym.runs.sinks import Sinks
@@ -181,6 +181,5 @@ def _refuse_other_tasks(place: Path, tasks: TaskFile) -> None:
 
 def _store_tasks(tasks: TaskFile, folder: RunFolder) -> None:
     if tasks.path.resolve() != folder.tasks_path.resolve():
-        with writing(folder.tasks_path):
-            draft = shutil.copyfile(tasks.path, folder.path / ".tasks.partial")
-            move_into_place(draft, folder.tasks_path)
+        with writing(folder.tasks_path), replacing(folder.tasks_path) as draft:
+            shutil.copyfile(tasks.path, draft)

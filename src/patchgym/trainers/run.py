@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from patchgym.errors import InputError
+from patchgym.files import replacing, writing
 from patchgym.learner.learner import Learner
 from patchgym.records import Task, derive_seed
-from patchgym.runs.disk import move_into_place, writing
 from patchgym.runs.folder import RunFolder, file_digests
 from patchgym.runs.sinks import Sinks
 from patchgym.runs.writer import RunWriter
@@ -145,10 +145,9 @@ class Run:
 
     def finish(self) -> None:
         self.checkpoint()
-        draft, final = self.folder.path / _MODEL_DRAFT, self.folder.model_path
-        with writing(final):
+        final = self.folder.model_path
+        with writing(final), replacing(final, _MODEL_DRAFT) as draft:
             self.learner.export(draft)
-            move_into_place(draft, final)
         self.folder.event(
             "finished",
             steps=self.state.step,

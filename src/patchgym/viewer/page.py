@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 
 from patchgym.errors import InputError
+from patchgym.files import replace_file
 from patchgym.runs.chain import encode
-from patchgym.runs.disk import replace_file
 from patchgym.viewer.feed import Feed
 
 _SCRIPTS = ("dom.js", "source.js", "charts.js", "overview.js", "episode.js", "groups.js", "app.js")
