@@ -11,7 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.chats import QWEN, TEMPLATES, chat_for, extends, scripted_model, written
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
+from patchgym.chat.codec import Codec
 from patchgym.chat.history import History, training_calls
 from patchgym.chat.messages import assistant, system, user
 from patchgym.chat.template import Chat, ChatSettings
@@ -321,3 +324,11 @@ def test_agents_import_no_torch():
     agents = ", ".join(f"patchgym.agents.{name}" for name in modules)
     code = f"import sys, patchgym.gateway.standalone, {agents}"
     subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], check=True)
+
+
+def test_a_run_of_byte_tokens_is_settled_only_once_it_ends():
+    backend = Tokenizer(models.BPE({"a": 0, "<0xC3>": 1, "<0xA9>": 2}, [], byte_fallback=True))
+    backend.decoder = decoders.ByteFallback()
+    codec = Codec(PreTrainedTokenizerFast(tokenizer_object=backend), "")
+    assert (codec.decode([0, 1, 2]), codec.decode([0, 1, 2, 2])) == ("aé", "a" + "\ufffd" * 3)
+    assert (codec.decode_settled([0, 1, 2]), codec.decode_settled([0, 1, 2, 0])) == ("a", "aéa")
