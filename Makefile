@@ -3,6 +3,9 @@ BIN := .venv/bin
 # pip compiles on one core, which is most of its time. Like pip, pass over files for other Pythons.
 INSTALL := $(BIN)/pip install --quiet --no-compile -c constraints.txt -e
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib src || true
+# By their name, or by their first line.
+SHELL_SCRIPTS = $(sort $(shell git ls-files '*.sh'; \
+	git grep -nIE '^.!/.*[/ ](ba|da)?sh\b' | sed -n 's/:1:.!.*//p'))
 
 .PHONY: setup demo test test-full test-gpu lint bench result
 
@@ -50,3 +53,5 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	@scripts/install-system shellcheck git
+	shellcheck $(SHELL_SCRIPTS)
