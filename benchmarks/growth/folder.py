@@ -6,7 +6,6 @@ from benchmarks.growth.meter import Figures, metered, tenfold
 from benchmarks.growth.stand_ins import excerpt
 from patchgym.records import Call, Episode, Grade, Outcome
 from patchgym.runs.chain import encode
-from patchgym.runs.folder import RunFolder
 from patchgym.runs.writer import RunWriter
 from patchgym.viewer.feed import Feed
 
@@ -22,11 +21,11 @@ def _folder(steps: int) -> Figures:
     episodes = steps * _EPISODES_A_STEP
     figures: Figures = {"steps": steps, "episodes": episodes}
     with tempfile.TemporaryDirectory() as scratch:
-        with metered(figures, "write"), RunFolder.create(scratch, {}) as run:
+        with metered(figures, "write"), RunWriter.create(scratch, {}) as run:
             for step in range(1, steps + 1):
                 _add_step(run, step)
         with metered(figures, "resume"):
-            run = RunFolder.reopen(scratch)
+            run = RunWriter(scratch)
             run.rewind(run.head())
         with run:
             feed = Feed(scratch)

@@ -18,7 +18,7 @@ from patchgym.records import Task
 from patchgym.rollout.actors import SamplerActor
 from patchgym.rollout.groups import Group, group_jobs
 from patchgym.rollout.setup import EpisodeSettings, open_runner
-from patchgym.runs.folder import RunFolder
+from patchgym.runs.writer import RunWriter
 
 SMOL = ModelSettings(name="HuggingFaceTB/SmolLM2-135M-Instruct")
 _GROUP = 4
@@ -67,7 +67,7 @@ async def _play(
     batch = [group_jobs(task, task.id, _GROUP) for task in tasks]
     figures: Figures = {"episodes": episodes, "calls": episodes * calls}
     async with open_runner(settings) as runner:
-        with tempfile.TemporaryDirectory() as scratch, RunFolder.create(scratch, {}) as folder:
+        with tempfile.TemporaryDirectory() as scratch, RunWriter.create(scratch, {}) as folder:
             with metered(figures, "rollout"):
                 outcomes = await runner.run([job for jobs in batch for job in jobs], actor)
                 groups = Group.split(batch, outcomes, 0, "std")

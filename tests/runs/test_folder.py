@@ -15,6 +15,7 @@ from patchgym.records import Outcome
 from patchgym.runs import writer
 from patchgym.runs.changes import differences
 from patchgym.runs.folder import LOGS, RunFolder
+from patchgym.runs.writer import RunWriter
 
 
 def steps(path):
@@ -47,7 +48,7 @@ def test_a_rewind_voids_later_records_and_deletes_none(tmp_path):
         second = run.commit()
     for _ in range(2):
         before = (tmp_path / "episodes.jsonl").read_bytes()
-        with RunFolder.reopen(tmp_path) as run:
+        with RunWriter(tmp_path) as run:
             run.rewind(first)
             assert steps(tmp_path) == [[1]] * 3
             add_step(run, 2, [[0, 1]])
@@ -55,7 +56,7 @@ def test_a_rewind_voids_later_records_and_deletes_none(tmp_path):
     assert [row["reward"] for row in run.episodes()] == [1, 0, 0, 1]
     assert not verify(tmp_path).problems
 
-    with RunFolder.reopen(tmp_path) as run:
+    with RunWriter(tmp_path) as run:
         with pytest.raises(InputError, match="went back behind"):
             run.rewind(second)
         run.rewind(None)
@@ -80,7 +81,7 @@ def test_a_kill_at_any_byte_leaves_a_run_that_verifies_and_resumes(tmp_path, log
         for path, data in (saved | {killed / f"{log}.jsonl": written[:cut]}).items():
             path.write_bytes(data)
         assert not verify(killed).problems
-        with RunFolder.reopen(killed) as resumed:
+        with RunWriter(killed) as resumed:
             resumed.rewind(commit)
             add_step(resumed, 2, [[0, 1]])
         assert not verify(killed).problems
@@ -100,12 +101,12 @@ def test_a_real_kill_frees_the_lock_and_readers_work_meanwhile(tmp_path):
         try:
             child.stdout.readline()
             with pytest.raises(InputError, match="another process"):
-                RunFolder.reopen(tmp_path)
+                RunWriter(tmp_path)
             for _ in range(5):
                 assert not verify(tmp_path).problems
         finally:
             child.kill()
-    with RunFolder.reopen(tmp_path) as run:
+    with RunWriter(tmp_path) as run:
         run.rewind(run.head())
     assert steps(tmp_path)[0] == steps(tmp_path)[1] == steps(tmp_path)[2] != []
 
@@ -126,7 +127,7 @@ def test_a_full_disk_loses_one_record_and_no_more(tmp_path, monkeypatch):
         add_step(run, 2, [[1, 0]])
     monkeypatch.undo()
     assert (tmp_path / "episodes.jsonl").read_bytes().endswith(b"\n")
-    with RunFolder.reopen(tmp_path) as run:
+    with RunWriter(tmp_path) as run:
         add_step(run, 2, [[1, 0]])
     assert steps(tmp_path) == [[1, 2]] * 3
     assert not verify(tmp_path).problems
@@ -136,7 +137,7 @@ def test_damage_before_the_last_commit_is_never_mended_away(tmp_path):
     log = training_run(tmp_path) / "episodes.jsonl"
     log.write_bytes(damaged := log.read_bytes().replace(b"return", b"RETURN", 1))
     with pytest.raises(InputError, match="patchgym verify"):
-        RunFolder.reopen(tmp_path)
+        RunWriter(tmp_path)
     assert log.read_bytes() == damaged
 
 
@@ -157,7 +158,7 @@ def test_an_unfinished_creation_can_be_done_again(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["thesis.tex", "events.jsonl"])
 def test_a_folder_with_other_files_is_left_alone(tmp_path, name):
     (tmp_path / name).write_text("mine")
-    for attempt in (start, RunFolder.reopen):
+    for attempt in (start, RunWriter):
         with pytest.raises(InputError, match=str(tmp_path)):
             attempt(tmp_path)
     assert os.listdir(tmp_path) == [name]

@@ -7,8 +7,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from patchgym.errors import InputError
 from patchgym.runs import sinks
-from patchgym.runs.folder import RunFolder
 from patchgym.runs.sinks import LoggingSettings, Sinks
+from patchgym.runs.writer import RunWriter
 
 
 def log_steps(run, steps, value, **settings):
@@ -37,7 +37,7 @@ def test_tensorboard_forgets_the_steps_that_a_resume_took_back(tmp_path):
         log_steps(run, [1], 0.5)
         commit = run.commit()
         log_steps(run, [2, 3], 0.5)
-    with RunFolder.reopen(tmp_path) as run:
+    with RunWriter(tmp_path) as run:
         run.rewind(commit)
         log_steps(run, [2], 1.0)
     assert drawn(run, "train/reward") == [(1, 0.5), (2, 1.0)]

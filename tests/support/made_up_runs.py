@@ -6,6 +6,7 @@ import json
 from patchgym.advantages import group_advantages
 from patchgym.records import Call, Episode, Fault, Grade, Outcome, Submission
 from patchgym.runs.folder import LOGS, RunFolder, first_hash
+from patchgym.runs.writer import RunWriter
 
 PATCH = (
     "diff --git a/shop.py b/shop.py\n--- a/shop.py\n+++ b/shop.py\n@@ -1,2 +1,2 @@\n"
@@ -30,7 +31,7 @@ def outcome(name, task, reward, *, sample=0, said="return a + b", tests=2):
 
 
 def start(path, algorithm="grpo", recipe=None):
-    run = RunFolder.create(path, {"algorithm": algorithm, **(recipe or {})})
+    run = RunWriter.create(path, {"algorithm": algorithm, **(recipe or {})})
     run.event("started", algorithm=algorithm, model="tiny", hint="line", policy_digest="digest-0")
     return run
 
@@ -79,7 +80,7 @@ def evaluation(path, rewards, *, recipe=None, per_cluster=1, finished=True, **st
     """`rewards` holds each task's samples."""
     facts = {"model": "tiny", "hint": "line", "runs": [], "origins": [], "trained_on": []}
     environment = started.pop("environment", "built-once")
-    with RunFolder.create(path, recipe or {"samples": len(rewards[0])}, "eval") as run:
+    with RunWriter.create(path, recipe or {"samples": len(rewards[0])}, "eval") as run:
         run.event("started", **{"tasks_digest": None, **facts, **started})
         run.event("environment", name="shop", digest=environment)
         for place, samples in enumerate(rewards):

@@ -10,7 +10,7 @@ from support.sample_repo import FILES, MODULE, write_files, write_sample_repo
 
 from patchgym.errors import InputError
 from patchgym.records import Task
-from patchgym.runs.folder import RunFolder
+from patchgym.runs.writer import RunWriter
 from patchgym.tasks.cache import REFUSAL, cached
 from patchgym.tasks.sources import clean_tree, fetch_source, source_name
 from patchgym.tasks.store import write_tasks
@@ -65,7 +65,7 @@ def test_what_patchgym_writes_into_a_folder_is_no_part_of_its_tree(repo, monkeyp
     monkeypatch.setenv("PATCHGYM_CACHE", str(repo / "cache"))
     before = clean_tree(str(repo))
     write_tasks(repo / "tasks.jsonl", [Task(id="t", fix=b"the fix")])
-    with RunFolder.create(repo / "runs" / "first", {}):
+    with RunWriter.create(repo / "runs" / "first", {}):
         assert clean_tree(str(repo)) == before
 
 

@@ -16,7 +16,7 @@ from patchgym.evaluation.recipes import stored_tables
 from patchgym.evaluation.settings import BaselineSettings
 from patchgym.evaluation.verify import verify
 from patchgym.models.loading import load_base_model, load_tokenizer
-from patchgym.runs.folder import RunFolder
+from patchgym.runs.writer import RunWriter
 from patchgym.tasks.store import TaskFile
 from patchgym.trainers.export import export_run
 from patchgym.trainers.harvest import harvest
@@ -87,7 +87,7 @@ async def test_no_reader_imports_a_plugin_of_the_stored_recipe(tmp_path, model, 
     ],
 )
 def test_a_stored_recipe_reaches_outside_only_if_the_user_repeats_it(tmp_path, table, key, value):
-    RunFolder.create(tmp_path, {table: {key: value}}).close()
+    RunWriter.create(tmp_path, {table: {key: value}}).close()
     with pytest.raises(InputError, match="may not choose"):
         stored_tables(tmp_path, {})
     assert stored_tables(tmp_path, {table: {key: value}})[table][key] == value

@@ -17,6 +17,7 @@ from support.training import prompt_recipe, run_cli
 from patchgym import InputError, PatchgymError, load_recipe, train_recipe
 from patchgym.evaluation.verify import verify
 from patchgym.runs.folder import RunFolder, file_digests
+from patchgym.runs.writer import RunWriter
 
 slow = partial(pytest.param, marks=pytest.mark.full)
 
@@ -116,7 +117,7 @@ def test_a_damaged_state_is_found_and_passed_by(tmp_path, recipe, whole, damage)
 
 def test_a_second_run_leaves_the_folder_to_the_first(recipe, whole):
     out = whole.run_path
-    with RunFolder.reopen(out):
+    with RunWriter(out):
         before = file_digests(out)
         second = run_forked("train", recipe, "--out", out, "--resume", "--json")
         assert_told(second, 2, f"another process is writing {out}; stop it")

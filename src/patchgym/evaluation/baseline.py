@@ -52,13 +52,13 @@ async def run_baseline(
 
     async with AsyncExitStack() as stack:
         if resuming:
-            run = stack.enter_context(RunFolder.reopen(out))
+            run = stack.enter_context(RunWriter(out))
             _refuse_changes(run, recipe, chosen)
         runner = await stack.enter_async_context(open_runner(settings))
         actor, identity = await stack.enter_async_context(open_subject(settings))
         if not resuming:
             _store_tasks(out, chosen)
-            run = stack.enter_context(RunFolder.create(out, recipe, "eval"))
+            run = stack.enter_context(RunWriter.create(out, recipe, "eval"))
         stored = TaskFile(run.tasks_path)
         _start(run, stored, settings, identity)
         await _Player(run, runner, actor, stored, settings).play()

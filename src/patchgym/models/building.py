@@ -8,9 +8,10 @@ import torch
 from safetensors.torch import load_file
 
 from patchgym.models import lora
+from patchgym.models.failures import loading
 from patchgym.models.families import family_of
 from patchgym.models.hardware import torch_dtype
-from patchgym.models.loading import empty_model, load_base_model, load_config, loading
+from patchgym.models.loading import empty_model, load_base_model, load_config
 from patchgym.models.policy import Head, Policy
 from patchgym.models.settings import ModelSettings
 from patchgym.models.shards import assign, local

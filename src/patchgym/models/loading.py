@@ -1,20 +1,21 @@
-"""Loads configs, tokenizers and text models with transformers, and explains what goes wrong."""
+"""Loads configs, tokenizers and text models with transformers."""
 
 import logging
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
 import transformers
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from patchgym.errors import InputError, PatchgymError, is_out_of_memory
+from patchgym.errors import InputError
+from patchgym.models.failures import loading
 from patchgym.models.hardware import resolve_hardware, torch_dtype
+from patchgym.models.lora import merge_adapter
 from patchgym.models.settings import ModelSettings
 from patchgym.models.sources import Source, resolve_source
 
@@ -116,8 +117,6 @@ def load_text_model(settings: ModelSettings) -> Any:
     """The base model with its adapter merged in: a plain transformers model, frozen."""
     model = load_base_model(settings)
     if adapter := resolve_source(settings).adapter:
-        from patchgym.models.lora import merge_adapter  # which imports this module
-
         merge_adapter(model, adapter)
     return model
 
@@ -134,31 +133,3 @@ def fetch(source: Source, load: Callable[..., Any], *, local_only: bool = False)
                 raise
         log.info("asking the hub for files of %s", source.base)
         return attempt(local_files_only=False)
-
-
-@contextmanager
-def loading(name: object) -> Iterator[None]:
-    """Keep transformers quiet, and turn its many kinds of failure into one plain error."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    huggingface_hub.logging.set_verbosity_error()
-    try:
-        yield
-    except (PatchgymError, MemoryError):
-        raise
-    except Exception as error:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        if "custom code" in cause:
-            remedy = "patchgym never runs code that comes with a model; choose another one"
-        elif is_out_of_memory(error):
-            remedy = "Choose a smaller model or model.dtype, or shard it over more devices"
-        elif "couldn't connect" in cause:
-            remedy = "Check model.name and the network, or name a local folder"
-        elif str(name).startswith("/"):
-            remedy = "Its files may be damaged or cut off; copy or export them again"
-        else:
-            remedy = (
-                "Check model.name and model.revision, the network, and HF_TOKEN if the model "
-                "is gated; or name a local folder"
-            )
-        raise InputError(f"cannot load {name}: {cause}. {remedy}") from error

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from patchgym.errors import InputError
+from patchgym.models.failures import loading
 from patchgym.models.families import Family, text_name
 from patchgym.models.linear import Linear
-from patchgym.models.loading import loading
 from patchgym.models.saving import save_tensors
 from patchgym.models.settings import LoraSettings
 from patchgym.models.shards import assign, local, local_rows

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from transformers.utils import cached_file
 
 from patchgym.errors import InputError
+from patchgym.models.failures import loading
 from patchgym.models.families import expert_views, text_name
-from patchgym.models.loading import fetch, loading
+from patchgym.models.loading import fetch
 from patchgym.models.shards import local, local_rows
 from patchgym.models.sources import Source
 

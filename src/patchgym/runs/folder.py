@@ -1,19 +1,14 @@
 """A run folder: the recipe, and three hash-chained logs that commits tie together."""
 
-from __future__ import annotations
-
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from patchgym.errors import InputError
 from patchgym.runs import chain
 from patchgym.runs.chain import Mark
-
-if TYPE_CHECKING:
-    from patchgym.runs.writer import RunWriter
 
 FORMAT = 1
 LOGS = ("events", "metrics", "episodes")
@@ -24,7 +19,7 @@ Row = dict[str, Any]
 
 
 class RunFolder:
-    """Reads a run, also while it is being written. `create` and `reopen` give the writer."""
+    """Reads a run, also while it is being written. `RunWriter` adds to it."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
@@ -39,18 +34,6 @@ class RunFolder:
     @staticmethod
     def exists(path: str | Path) -> bool:
         return (Path(path) / "run.json").is_file()
-
-    @staticmethod
-    def create(path: str | Path, recipe: Mapping[str, Any], kind: Kind = "train") -> RunWriter:
-        from patchgym.runs.writer import RunWriter
-
-        return RunWriter(path, new={"kind": kind, "recipe": recipe})
-
-    @staticmethod
-    def reopen(path: str | Path) -> RunWriter:
-        from patchgym.runs.writer import RunWriter
-
-        return RunWriter(path)
 
     def events(self, kind: str | None = None) -> list[Row]:
         """Events of one kind, or all but the folder's own `commit` and `rewound`."""

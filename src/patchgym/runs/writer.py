@@ -16,7 +16,7 @@ from patchgym.errors import InputError, PatchgymError
 from patchgym.files import replace_file, same_cause, writing
 from patchgym.records import Outcome
 from patchgym.runs.chain import Log, Mark, Walk, encode
-from patchgym.runs.folder import FORMAT, LOGS, Commit, RunFolder, first_hash
+from patchgym.runs.folder import FORMAT, LOGS, Commit, Kind, RunFolder, first_hash
 
 # What may lie in a folder before its run exists: the tasks, and what an unfinished creation left.
 _BEFORE_A_RUN = {"tasks.jsonl", "sources", "head.json"}
@@ -47,6 +47,10 @@ class RunWriter(RunFolder):
                 stack.callback(self._logs[name].close)
             self._committed = self.head()
             self._stack = stack.pop_all()
+
+    @classmethod
+    def create(cls, path: str | Path, recipe: Mapping[str, Any], kind: Kind = "train") -> Self:
+        return cls(path, new={"kind": kind, "recipe": recipe})
 
     def event(self, kind: str, /, **fields: Any) -> None:
         self._append("events", {"kind": kind, **fields})

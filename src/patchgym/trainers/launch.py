@@ -16,7 +16,7 @@ from patchgym.rollout.setup import load_chat, open_actor, open_runner
 from patchgym.runs.folder import RunFolder, as_commit
 from patchgym.runs.scratch import scratch_folder
 from patchgym.runs.sinks import Sinks
-from patchgym.runs.writer import check_free
+from patchgym.runs.writer import RunWriter, check_free
 from patchgym.tasks.batch import prepare_repositories
 from patchgym.tasks.store import TaskFile
 from patchgym.trainers import checkpoints
@@ -61,7 +61,7 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
             recipe = recipe.with_model(name=str(Path(recipe.model.name).resolve()))
         folder, saved, commit, state = None, None, None, checkpoints.State()
         if resume and RunFolder.exists(out):
-            folder = stack.enter_context(RunFolder.reopen(out))
+            folder = stack.enter_context(RunWriter(out))
             recipe = as_stored(recipe, folder)
         else:
             check_free(out)
@@ -118,7 +118,7 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
 
         # Last, so that a run which cannot start leaves no folder in the way of the next try.
         stored = recipe.model_dump(mode="json")
-        folder = folder or stack.enter_context(RunFolder.create(out, stored))
+        folder = folder or stack.enter_context(RunWriter.create(out, stored))
         folder.rewind(commit)
         if saved is None:
             _store_tasks(tasks, folder)
