@@ -97,23 +97,50 @@ async def test_memory_is_limited_over_all_processes():
         assert (await sandbox.run(f"{hog} & {hog} & wait -n")).status == 137
 
 
-@pytest.mark.parametrize("is_running", [True, False])
-async def test_silence_is_a_fault_only_if_the_provider_has_lost_the_sandbox(
-    monkeypatch, is_running
-):
-    pool = Sandboxes()
-    async with pool.lease(SandboxSpec()) as sandbox:
-        monkeypatch.setattr(channel, "PATIENCE_S", 0.1)
-        monkeypatch.setattr(sandbox._channel._pipes, "write", lambda data: None)
-        if is_running:
-            assert (await sandbox.run("true", timeout_s=0.1)).timed_out
-            assert b"no longer answers" in (await sandbox.exec(["true"])).stderr
-            with pytest.raises(OSError):
-                await sandbox.read("any")
-        else:
-            monkeypatch.setattr(pool.provider, "processes", dict)
-            with pytest.raises(FaultError, match="stopped answering"):
-                await sandbox.run("true", timeout_s=0.1)
+async def test_a_stalled_supervisor_is_a_fault(monkeypatch):
+    async with leased(PLACE) as sandbox:
+        await sandbox.run("sleep 600 &")
+        monkeypatch.setattr(channel, "PATIENCE_S", 0.4)
+        supervisor_of(sandbox).suspend()
+        with pytest.raises(FaultError, match="stopped answering"):
+            await sandbox.exec(["true"], timeout_s=600)
+
+
+async def test_silence_that_ends_with_the_agents_processes_is_no_fault(monkeypatch):
+    """Here the supervisor waits for a `dd` that hangs, as root could arrange in a container."""
+    hanging = channel.SUPERVISOR.replace("    dd if=", "    sleep 600; dd if=")
+    monkeypatch.setattr(channel, "SUPERVISOR", hanging)
+    async with leased(PLACE) as sandbox:
+        monkeypatch.setattr(channel, "PATIENCE_S", 2)
+        assert "no longer answers" in (await sandbox.run("echo hello")).output
+        assert (await sandbox.exec(["true"])).status != 0
+
+
+async def test_a_command_cannot_lower_the_supervisors_limits():
+    async with leased(PLACE) as sandbox:
+        assert (await sandbox.run("prlimit --pid 1 --nofile=0 --cpu=0")).status != 0
+        assert await said(sandbox, "prlimit --pid $$ --nofile=99; ulimit -n") == (0, "99\n")
+
+
+async def test_reads_that_expire_at_once_never_hang_the_supervisor(monkeypatch):
+    """Bash 5.2 then blocks signals at random. With SIGCHLD among them, zombies stay."""
+    hasty = channel.SUPERVISOR.replace("0.%03d", "0.000%03d").replace("-t 0.001", "-t 0.000001")
+    assert hasty.count("0.000") == 2
+    monkeypatch.setattr(channel, "SUPERVISOR", hasty)
+    monkeypatch.setattr(channel, "PATIENCE_S", 10)
+    async with Sandboxes() as pool:
+        for _ in range(20):
+            async with pool.lease(SandboxSpec()) as sandbox:
+                await sandbox.run("sleep 600 & sleep 600 &")
+                await sandbox.stop_processes()
+                assert (await sandbox.run("exit 3")).status == 3
+                assert (await sandbox.exec(["bash", "-c", "kill -9 0"])).status == 137
+                assert await said(sandbox, "echo here") == (0, "here\n")
+
+
+def supervisor_of(sandbox):
+    [supervisor] = psutil.Process(sandbox._channel._pipes.process.pid).children()
+    return supervisor
 
 
 AS_NOBODY = """
@@ -162,7 +189,7 @@ async def test_no_status_is_lost_when_the_supervisor_is_starved():
             time.sleep(chance.random() / 2000)
 
     async with pool.lease(SandboxSpec()) as sandbox, sandbox.relay(None):
-        [supervisor] = psutil.Process(sandbox._channel._pipes.process.pid).children()
+        supervisor = supervisor_of(sandbox)
         finished = threading.Event()
         starving = asyncio.create_task(asyncio.to_thread(starve, supervisor))
         try:

@@ -171,6 +171,25 @@ async def test_the_relay_carries_connections_at_once_and_to_their_end(place):
         assert (await sandbox.run(f"true </dev/tcp/127.0.0.1/{port}")).status == 1
 
 
+async def test_a_killed_relay_comes_back_on_its_port(place):
+    async def greet(reader, writer):
+        writer.write(b"hello\n")
+
+    async with leased(place) as sandbox, sandbox.relay(greet) as port:
+        ask = f"until cat </dev/tcp/127.0.0.1/{port}; do sleep 0.1; done 2>/dev/null"
+        assert await said(sandbox, ask) == (0, "hello\n")
+        await sandbox.run("kill -9 $(pgrep -P $PPID -x perl); sleep 0.1")
+        assert await said(sandbox, ask, timeout_s=30) == (0, "hello\n")
+
+
+async def test_a_stopped_process_goes_on_and_a_sleeping_one_is_said_to_wait(place):
+    async with leased(place) as sandbox:
+        pulses = []
+        sandbox.on_pulse.append(pulses.append)
+        result = await sandbox.exec(["bash", "-c", "kill -STOP $$; sleep 2.5"], timeout_s=60)
+        assert (result.status, pulses[0], True in pulses) == (0, False, True)
+
+
 async def test_nothing_of_this_machine_is_in_reach(isolated, tmp_path):
     (tmp_path / "secret").write_text("canary")
     with socket.create_server(("127.0.0.1", 0)) as listener:

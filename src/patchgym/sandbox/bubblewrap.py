@@ -2,11 +2,14 @@
 
 import contextlib
 import ctypes
+import errno
 import functools
+import json
 import logging
 import os
 import posixpath
 import shutil
+import struct
 import subprocess
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,6 +18,7 @@ from patchgym.errors import FaultError, PatchgymError
 from patchgym.protocols import Sandbox
 from patchgym.records import Lease, SandboxSpec
 from patchgym.sandbox.local import PATH, LocalProvider
+from patchgym.sandbox.pipes import ProcessPipes
 from patchgym.sandbox.session import Session
 
 log = logging.getLogger(__name__)
@@ -29,6 +33,7 @@ SUPERVISOR_BASH = "/run/supervisor"
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 SYSTEM_ETC = ("alternatives", "ld.so.cache", "os-release", "protocols", "services", "mime.types")
 _MFD_CLOEXEC = 1
+_PRLIMIT = {"x86_64": (302, 340, 0x40000000 | 302), "aarch64": (261, 369)}  # in each ABI
 
 
 class Bubblewrap(LocalProvider):
@@ -49,14 +54,24 @@ class Bubblewrap(LocalProvider):
                 os.pwrite(fds[-1], data, 0)
                 return str(fds[-1])
 
+            info = descriptor(b"")
             argv = [
                 *("choom", "-n", "1000", "--", _bwrap()[0]),  # the first to go if memory runs out
+                *("--info-fd", info, "--seccomp", descriptor(_keep_limits_of_pid_1())),
                 *_namespaces(user),
                 *_files(spec, copies, user or 1000, descriptor),
                 *_drop_root(user),
                 SUPERVISOR_BASH,
             ]
             pipes = await self._spawn(argv, lease, {"HOME": HOME, "USER": "agent"}, fds)
+            session = await self._open(pipes, spec, lease, copies)
+            supervisor = json.loads(os.pread(int(info), 4096, 0))["child-pid"]
+        session.outside = self._outside(supervisor, f"/proc/{supervisor}/root")
+        return session
+
+    async def _open(
+        self, pipes: ProcessPipes, spec: SandboxSpec, lease: Lease, copies: Mapping[str, Path]
+    ) -> Session:
         ulimits = f"-u {spec.limits.processes} -d {spec.limits.memory_mb << 10}"
         try:
             session = await Session.open(
@@ -121,6 +136,22 @@ def _drop_root(user: int | None) -> list[str]:
     if user is None:
         return []
     return ["setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups", "--inh-caps=-all"]
+
+
+def _keep_limits_of_pid_1() -> bytes:
+    """A seccomp filter. With `prlimit`, a command could have the kernel end the supervisor."""
+    load, jump_if, give = 0x20, 0x15, 0x06  # classic BPF
+    number, first_argument, allow, refuse = 0, 16, 0x7FFF0000, 0x50000 | errno.EPERM
+    calls = _PRLIMIT.get(os.uname().machine, ())
+    program = [
+        (load, 0, 0, first_argument),
+        (jump_if, 0, len(calls) + 1, 1),
+        (load, 0, 0, number),
+        *((jump_if, len(calls) - at, 0, call) for at, call in enumerate(calls)),
+        (give, 0, 0, allow),
+        (give, 0, 0, refuse),
+    ]
+    return b"".join(struct.pack("HBBI", *instruction) for instruction in program)
 
 
 def _memory_file() -> int:

@@ -5,12 +5,18 @@ import contextlib
 import csv
 import io
 import os
+import posixpath
+import re
 import shutil
+import subprocess
+import tarfile
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from subprocess import PIPE
-from typing import Any
+from typing import IO, Any
 
 from pydantic import Field, field_validator, model_validator
 
@@ -20,11 +26,13 @@ from patchgym.protocols import Sandbox
 from patchgym.records import Environment, Lease, SandboxSpec
 from patchgym.sandbox.images import BARE_IMAGE, context_archive, context_digest
 from patchgym.sandbox.leases import from_label, to_label
+from patchgym.sandbox.outside import Outside
 from patchgym.sandbox.pipes import BOOTSTRAP, ProcessPipes
 from patchgym.sandbox.session import Session
 
 LABEL = "patchgym.lease"
 REST_S = 60  # for so long after a failed start, a host is the last choice
+COPY_S, COPY_BYTES = 600, 2 << 30  # for a tree that has to be read through the daemon
 
 
 class HostSettings(settings.Settings):
@@ -150,7 +158,7 @@ class Docker:
         try:
             async with host.starting:
                 pipes = self._started[lease.id] = await ProcessPipes.spawn(argv)
-                return await Session.open(
+                session = await Session.open(
                     pipes,
                     spec,
                     lease,
@@ -160,6 +168,11 @@ class Docker:
         except FaultError:
             host.failed_at = time.monotonic()
             raise
+        name = f"patchgym-{lease.id}"
+        session.outside = Outside(
+            partial(_end_processes, host, name), copy_out=partial(_copy_out, host, name)
+        )
+        return session
 
     async def release(self, lease: Lease) -> None:
         hosts = [host for host in self._hosts if lease.id in host.held] or self._hosts
@@ -199,6 +212,42 @@ class Docker:
             raise FaultError("setup", f"the image {name} was removed as soon as it was made")
         await asyncio.gather(*(_spread(pinned, first, host) for host in others))
         return pinned
+
+
+async def _end_processes(host: Host, name: str) -> None:
+    with contextlib.suppress(FaultError):  # then the supervisor stays silent, which is a fault
+        await host.docker("transport", "exec", name, "bash", "-c", "kill -9 -1")
+
+
+async def _copy_out(host: Host, name: str, path: str, root: Path) -> None:
+    """The daemon packs it, whatever became of the container's programs."""
+    folder = root / posixpath.dirname(path).lstrip("/")
+    argv = ["timeout", str(COPY_S), *host.command("cp", f"{name}:{path}", "-")]
+
+    def copy() -> None:
+        with subprocess.Popen(argv, stdout=PIPE, stderr=PIPE, start_new_session=True) as client:
+            assert client.stdout
+            if not _extract(client.stdout, folder):
+                client.terminate()
+                return
+            cause = client.communicate()[1].decode(errors="replace").strip()
+        if client.returncode and not re.search("not find the file|container:path", cause):
+            raise FaultError("transport", f"docker cp of {path}: {cause or 'no answer in time'}")
+
+    await asyncio.to_thread(copy)
+
+
+def _extract(archive: IO[bytes], folder: Path) -> bool:
+    """Whether there was room for all its regular files."""
+    room = COPY_BYTES
+    with contextlib.suppress(tarfile.ReadError), tarfile.open(fileobj=archive, mode="r|") as tar:
+        for member in tar:
+            if (room := room - member.size - 4096) < 0:
+                return False
+            if (member.isreg() or member.islnk()) and len(member.name) < 1000:
+                with contextlib.suppress(tarfile.FilterError, tarfile.StreamError, KeyError):
+                    tar.extract(member, folder, filter="data")
+    return True
 
 
 async def _remove(host: Host, lease: Lease) -> None:

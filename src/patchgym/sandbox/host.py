@@ -40,7 +40,7 @@ class UnsafeHost(LocalProvider):
             os.mkdir(path)
         bash = shutil.which("bash", path=PATH) or "bash"
         pipes = await self._spawn([bash], lease, env | {"PATCHGYM_WORKDIR": workdir})
-        return await Session.open(
+        session = await Session.open(
             pipes,
             dataclasses.replace(spec, workdir=workdir),
             lease,
@@ -48,6 +48,8 @@ class UnsafeHost(LocalProvider):
             ulimits=f"-d {spec.limits.memory_mb << 10}",
             scratch=str(folder),
         )
+        session.outside = self._outside(pipes.process.pid, "/")
+        return session
 
     async def release(self, lease: Lease) -> None:
         await super().release(lease)
@@ -64,4 +66,4 @@ class UnsafeHost(LocalProvider):
 
 
 def _folder(lease: Lease) -> Path:
-    return Path(tempfile.gettempdir(), f"patchgym-{lease.id}")
+    return Path(tempfile.gettempdir()).resolve() / f"patchgym-{lease.id}"

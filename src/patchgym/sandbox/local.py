@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
+from signal import SIGKILL, SIGSTOP
 
 import psutil
 
 from patchgym.errors import FaultError, InputError
 from patchgym.records import Lease, SandboxSpec
 from patchgym.sandbox.leases import from_label, is_alive, to_label
+from patchgym.sandbox.outside import Outside
 from patchgym.sandbox.pipes import BOOTSTRAP, ProcessPipes
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -66,9 +68,24 @@ class LocalProvider:
         self._started[lease.id] = pipes
         return pipes
 
+    def _outside(self, supervisor: int, root: str) -> Outside:
+        async def end_processes() -> None:
+            await asyncio.to_thread(_kill_below, supervisor)
+
+        return Outside(end_processes, root if os.access(root, os.R_OK) else None)
+
     def _refuse_image(self, spec: SandboxSpec) -> None:
         if spec.image:
             raise InputError(
                 f"the {self.name} sandbox cannot run the image {spec.image}; "
                 "use --set sandbox.name=docker, or modal"
             )
+
+
+def _kill_below(pid: int) -> None:
+    """Stopped first, they cannot fork faster than they are killed."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for signal in (SIGSTOP, SIGSTOP, SIGKILL):
+            for process in psutil.Process(pid).children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(signal)

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Self
 
 from pydantic import Field, model_validator
@@ -16,8 +16,11 @@ from patchgym.protocols import Sandbox, SandboxProvider
 from patchgym.records import Environment, Lease, SandboxSpec
 from patchgym.records.sandbox import Limits
 from patchgym.sandbox.leases import is_abandoned, new_lease
+from patchgym.sandbox.session import Session
 from patchgym.sandbox.variables import allowed
 from patchgym.settings import Settings, suggest
+
+LONGEST_LEASE_S = 86_400
 
 
 class SandboxSettings(Choice):
@@ -25,9 +28,9 @@ class SandboxSettings(Choice):
 
     name: str = "bubblewrap"
     """`bubblewrap`, `docker`, `modal`, `unsafe-host`, or a plugin."""
-    ttl_s: float = Field(default=3600.0, gt=0, le=86_400)
-    """Seconds after which a sandbox ends, whatever became of its owner."""
-    idle_timeout_s: float | None = Field(default=None, gt=0, le=86_400)
+    ttl_s: float = Field(default=3600.0, gt=0, le=LONGEST_LEASE_S)
+    """Seconds after which a sandbox ends, unless an episode that runs in it renews the lease."""
+    idle_timeout_s: float | None = Field(default=None, gt=0, le=LONGEST_LEASE_S)
     """Seconds without a command after which it ends. Follows `ttl_s` unless set."""
     limits: Limits = Limits()
     """What one sandbox may use."""
@@ -72,15 +75,27 @@ class Sandboxes:
         await asyncio.gather(*self._releases, *self._images.values(), return_exceptions=True)
 
     @asynccontextmanager
-    async def lease(self, spec: SandboxSpec) -> AsyncIterator[Sandbox]:
-        """A fresh sandbox. Its time starts once there is room for it."""
+    async def lease(self, spec: SandboxSpec, *, renewed: bool = False) -> AsyncIterator[Sandbox]:
+        """A fresh sandbox. Its time starts once there is room for it.
+
+        A lease that is `renewed` lasts for as long as we hold it, and `ttl_s` beyond our death.
+        """
         settings = self.settings
         env = allowed(os.environ, settings.env) | spec.env
         spec = dataclasses.replace(spec, env=env, limits=settings.limits)
-        async with self._room:
-            lease = new_lease(settings.ttl_s, settings.idle_timeout_s or settings.ttl_s)
-            async with cleaning_up(lambda: self._release(lease)):
-                yield await self._acquire(spec, lease)
+        idle_timeout_s = settings.idle_timeout_s or settings.ttl_s
+        async with self._room, AsyncExitStack() as held:
+            lease = new_lease(LONGEST_LEASE_S if renewed else settings.ttl_s, idle_timeout_s)
+            await held.enter_async_context(cleaning_up(lambda: self._release(lease)))
+            sandbox = await self._acquire(spec, lease)
+            if renewed and isinstance(sandbox, Session):
+                held.callback(asyncio.create_task(self._renew(sandbox, lease)).cancel)
+            yield sandbox
+
+    async def _renew(self, session: Session, lease: Lease) -> None:
+        while True:
+            session.renew(self.settings.ttl_s)
+            await asyncio.sleep(min(self.settings.ttl_s, lease.idle_timeout_s) / 4)
 
     async def prepare_image(self, environment: Environment) -> str:
         """Pull or build the environment's image, once, and name it by its digest."""

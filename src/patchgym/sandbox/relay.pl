@@ -2,13 +2,16 @@
 # standard streams. Perl, because every Debian and Ubuntu image has it, and not all have Python.
 #
 # A frame is a kind (Port, Open, Data, End of file, Close), a connection, a length and the bytes.
+# A relay that takes over from another is given its port, and the last connection that it counted.
 use strict;
 use IO::Select;
 use IO::Socket::INET;
 
 $SIG{PIPE} = 'IGNORE';
-my $listener = IO::Socket::INET->new(LocalAddr => '127.0.0.1', Listen => 128) or die;
-my ($inbox, $outbox, $count, %open) = ('', '', 0);
+my ($port, $count) = @ARGV;
+my $listener = IO::Socket::INET->new(
+    LocalAddr => '127.0.0.1', LocalPort => $port, ReuseAddr => 1, Listen => 128) or die;
+my ($inbox, $outbox, %open) = ('', '');
 sub post { $outbox .= pack 'a N N/a', @_[0, 1], $_[2] // '' }
 post 'P', $listener->sockport;
 STDOUT->blocking(0);  # the supervisor cannot read while it writes, so we must never wait for it

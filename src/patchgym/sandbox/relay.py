@@ -19,6 +19,7 @@ FORWARDER = files(__package__).joinpath("relay.pl").read_text()
 HEADER = struct.Struct("!cII")  # kind, connection, length
 MAX_FRAME = 1 << 16
 MAX_CONNECTIONS = 128
+MAX_RESTARTS = 8
 MAX_UNREAD = 64 << 20  # over all connections
 
 
@@ -29,8 +30,9 @@ async def open_relay(channel: Channel, handler: ConnectionHandler) -> AsyncItera
     relay = _Relay(channel, handler)
     channel.on_relay = relay.receive
     try:
-        if (await channel.call(["start_relay", FORWARDER], Job(), PATIENCE_S)).status:
+        if (await channel.call(["eval", "hash perl; say done $?"], Job(), PATIENCE_S)).status:
             raise FaultError("setup", "the relay needs perl; add it to the sandbox's image")
+        relay.start()
         either: list[asyncio.Future[Any]] = [relay.port, channel.listener]
         await asyncio.wait(either, timeout=PATIENCE_S, return_when="FIRST_COMPLETED")
         channel.check()
@@ -54,9 +56,22 @@ class _Relay:
         self._channel, self._handler = channel, handler
         self._pending = bytearray()
         self._inboxes: dict[int, asyncio.Queue[tuple[bytes, bytes]]] = {}
-        self._unread = 0
+        self._unread = self._opened = self._restarts = 0
 
-    def receive(self, data: bytes) -> None:
+    def start(self) -> None:
+        port = self.port.result() if self.port.done() else 0
+        self._channel.send(["start_relay", FORWARDER, str(port), str(self._opened)])
+
+    def receive(self, data: bytes | None) -> None:
+        """None says that the other end was killed. Clients then retry, and find a new one."""
+        if data is None:
+            self._pending.clear()
+            for inbox in self._inboxes.values():
+                inbox.put_nowait((b"C", b""))
+            self._restarts += 1
+            if self._restarts <= MAX_RESTARTS:
+                self.start()
+            return
         self._pending += data
         while len(self._pending) >= HEADER.size:
             kind, number, length = HEADER.unpack_from(self._pending)
@@ -75,7 +90,7 @@ class _Relay:
             self._unread += len(data)
             self._inboxes[number].put_nowait((kind, data))
         elif kind == b"O" and len(self._inboxes) < MAX_CONNECTIONS:
-            self._inboxes[number] = asyncio.Queue()
+            self._inboxes[number], self._opened = asyncio.Queue(), number
             task = asyncio.create_task(self._connect(number))
             self.tasks.add(task)
             task.add_done_callback(self.tasks.discard)

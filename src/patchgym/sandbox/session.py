@@ -5,6 +5,7 @@ import errno
 import math
 import os
 import posixpath
+import signal
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -16,16 +17,33 @@ from patchgym.errors import FaultError
 from patchgym.protocols import ConnectionHandler
 from patchgym.records import Lease, ProcessResult, SandboxSpec, ShellResult
 from patchgym.sandbox.channel import PATIENCE_S, Capture, Channel, Job, encode
+from patchgym.sandbox.outside import Outside
 from patchgym.sandbox.pipes import Pipes
 from patchgym.sandbox.relay import open_relay
 
 MAX_BYTES = 64 << 20  # of a file or of a program's output, unless the caller says otherwise
+TRIES = 3  # of a command of our own
+
+
+def was_killed(status: int) -> bool:
+    """By a signal that others send, as a kernel or a daemon does when memory runs out."""
+    return status in (128 + signal.SIGKILL, 128 + signal.SIGTERM)
 
 
 class Session:
     def __init__(self, channel: Channel, spec: SandboxSpec) -> None:
         self.workdir = spec.workdir
+        self.on_pulse = channel.on_pulse
+        """Each is told once a second, during a command, whether all its processes only wait."""
         self._channel, self._limits = channel, spec.limits
+
+    @property
+    def outside(self) -> Outside:
+        return self._channel.outside
+
+    @outside.setter
+    def outside(self, outside: Outside) -> None:
+        self._channel.outside = outside
 
     @classmethod
     async def open(
@@ -86,22 +104,20 @@ class Session:
         words = ["start_job", "program", *_assignments(env or {}), "--", *argv]
         job = await self._call(words, Job(Capture(size), Capture(size)), timeout_s, stdin)
         truncated = bool(job.out.dropped or job.err.dropped)
+        status = job.lost_output or job.status
         return ProcessResult(
-            job.status, bytes(job.out.head), bytes(job.err.head), job.timed_out, truncated
+            status, bytes(job.out.head), bytes(job.err.head), job.timed_out, truncated
         )
 
     async def read(self, path: str, *, max_bytes: int | None = None) -> bytes:
         size = MAX_BYTES if max_bytes is None else max_bytes
-        words = ["start_job", "read_file", self._absolute(path), str(size + 1)]
-        job = await self._call(words, Job(Capture(size)), self._file_timeout_s)
-        _raise_for_file(job, path)
+        job = await self._on_file("read_file", path, size)
         if job.out.dropped:
             raise OSError(errno.EFBIG, f"File is larger than {size} bytes", path)
         return bytes(job.out.head)
 
     async def write(self, path: str, data: bytes) -> None:
-        words = ["start_job", "write_file", self._absolute(path)]
-        _raise_for_file(await self._call(words, Job(), self._file_timeout_s, data), path)
+        await self._on_file("write_file", path, 0, data)
 
     async def stop_processes(self) -> None:
         await self._call(["eval", "sweep; say done 0"], Job(), PATIENCE_S)
@@ -109,9 +125,23 @@ class Session:
     def relay(self, handler: ConnectionHandler) -> AbstractAsyncContextManager[int]:
         return open_relay(self._channel, handler)
 
-    @property
-    def _file_timeout_s(self) -> float:
-        return max(self._limits.command_s, PATIENCE_S)
+    def renew(self, ttl_s: float) -> None:
+        """End this long from now, and not before."""
+        self._channel.send(["renew", str(math.ceil(ttl_s))])
+
+    async def _on_file(self, function: str, path: str, size: int, data: bytes = b"") -> Job:
+        """Killed, it is tried again. If that goes on with the agent's processes gone, a fault."""
+        words = ["start_job", function, self._absolute(path), str(size + 1)]
+        timeout_s = max(self._limits.command_s, PATIENCE_S)
+        for tries in range(2 * TRIES):
+            if tries == TRIES:
+                await self.stop_processes()
+            job = await self._call(words, Job(Capture(size)), timeout_s, data)
+            job.status = job.status or job.lost_output
+            if not was_killed(job.status) or job.timed_out or self._channel.wrecked:
+                _raise_for_file(job, path)
+                return job
+        raise FaultError("transport", f"something outside keeps killing the transfer of {path}")
 
     async def _call(
         self, words: Sequence[str], job: Job, timeout_s: float | None, data: bytes = b""
@@ -128,7 +158,11 @@ class Session:
         tar = await asyncio.create_subprocess_exec(
             "tar", "-cf", "-", "-C", source, ".", stdout=PIPE, stderr=PIPE, limit=1 << 20
         )
-        archive, errors = await tar.communicate()
+        try:
+            archive, errors = await asyncio.wait_for(tar.communicate(), 10 * PATIENCE_S)
+        finally:
+            if tar.returncode is None:
+                tar.kill()
         if tar.returncode == 0:
             words = ["unpack", path, str(len(archive))]
             job = await self._channel.call(words, Job(), 10 * PATIENCE_S, raw=archive)

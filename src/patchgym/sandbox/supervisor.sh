@@ -1,3 +1,7 @@
+# shellcheck shell=bash
+# Terse on purpose: `name=` empties, `done` is a word of ours, and requests call the functions.
+# shellcheck disable=SC1007,SC1010,SC2015,SC2016,SC2059,SC2086,SC2093,SC2163,SC2164,SC2206,SC2317
+
 # The first process of every sandbox. It needs bash 4.4 and coreutils, and no disk space.
 #
 # As PID 1 it cannot be signalled from inside, so it survives whatever a command does, and the end
@@ -9,8 +13,23 @@
 #
 # Descriptors: 3 and 4 carry the current program's output and errors, 5 its status; 6 feeds the
 # shell, 7 carries its output and 8 its statuses; 9 is our own; 20 and 21 lead to and from the relay.
+#
+# In bash 5.2, a timed read that expires before it starts leaves a signal mask of garbage. With
+# SIGCHLD blocked, children stay zombies, so nothing here may count on their being reaped.
 
 say() { printf '%s %s\n' "$mark" "$*"; }
+
+# look_at FOLDER: the fields of a process or thread in /proc, from its state on.
+look_at() {
+    local line=
+    read -r -d '' line <"$1/stat"
+    fields=(${line##*) })
+    [[ $line ]]
+}
+alive() { [[ $1 ]] && look_at "/proc/$1" && [[ ${fields[0]} != [ZX] ]]; }
+
+# is_inmate FOLDER: of our namespace, or, where we have none, of our session, and not we ourselves.
+is_inmate() { [[ ${1##*/} != "$$" ]] && look_at "$1" && [[ $$ == 1 || ${fields[3]} == "$$" ]]; }
 
 # Give each descriptor a new pipe, so that what an earlier command left behind cannot write to it.
 open_pipes() { for fd; do eval "exec $fd<> <(:)"; done; }
@@ -21,7 +40,9 @@ pump() {
     read -t 0 -u "$2" || return
     say "$1"
     dd if="/dev/fd/$2" iflag=nonblock bs=1M count=4 status=none </dev/null
-    say end
+    local status=$?
+    ((status > 128)) && status=137 && kill -9 %?iflag  # if only stopped, it must not write later
+    say end $status
     pause_ms=1
 }
 
@@ -46,9 +67,15 @@ start_job() {
     open_pipes 3 4 5
     (
         confine
-        [[ $data ]] && exec < <(close_pipes; printf %b "$data")
+        [[ $data && $1 == program ]] && exec < <(close_pipes; printf %b "$data") && feeder=$!
         (exec >&3 2>&4; close_pipes; "$@")
         status=$?
+        if [[ $feeder ]]; then  # if it was killed, the program took half its input for all of it
+            kill -PIPE "$feeder"
+            kill -CONT "$feeder"
+            wait "$feeder"
+            case $? in 137 | 143) status=137 ;; esac
+        fi
         echo "  $status" >&5
         exit $status
     ) </dev/null >/dev/null &
@@ -69,19 +96,21 @@ read_file() {
     [[ -d $1 ]] && exit 21
     [[ -f $1 ]] || exit 22
     [[ -r $1 ]] || exit 13
-    command -p head -c "$2" -- "$1" || exit 5
+    command -p head -c "$2" -- "$1" || failed
 }
 
 write_file() {
     [[ -d $1 ]] && exit 21
     [[ -e $1 && ! -f $1 ]] && exit 22
-    [[ -d ${1%/*}/ ]] || command -p mkdir -p -- "${1%/*}" || exit 5
-    command -p cat >"$1" || exit 5
+    [[ -d ${1%/*}/ ]] || command -p mkdir -p -- "${1%/*}" || failed
+    printf %b "$data" >"$1" || failed
 }
+
+failed() { exit $(($? > 128 ? $? : 5)); }
 
 # Run the request's data in the long-lived shell, which is started anew if it has ended.
 start_command() {
-    if ! kill -0 "$shell"; then
+    if ! alive "$shell"; then
         open_pipes 6 7 8
         (confine; exec <&6 62>&7 63>&8; close_pipes; exec -a bash "$bash" -s) >/dev/null &
         shell=$!
@@ -99,7 +128,9 @@ watch_job() {
     read -r -N 1 -t "$pause" -u "$statuses"
     if read -t 0 -u "$statuses"; then
         read -r -t 30 -u "$statuses" status
-    elif ! kill -0 "$job" && ! read -t 0 -u "$statuses"; then
+    elif ! alive "$job" && ! read -t 0 -u "$statuses"; then
+        ((statuses == 5)) && kill -9 -- "-$job"  # nobody is left to tell how the program ends
+        kill -9 "$job"
         wait "$job"
         status=$?
     fi
@@ -110,41 +141,50 @@ watch_job() {
 
 interrupt() { [[ $job ]] && kill -9 -- "-$job" "$job"; }
 
-# start_relay PROGRAM
+# start_relay PROGRAM [ARGUMENT]...
 start_relay() {
+    kill -9 "$relay"
     open_pipes 20 21
-    (exec <&20 >&21; close_pipes; exec perl -e "$1") &
+    (exec <&20 >&21; close_pipes; exec perl -e "$@") &
     relay=$!
-    type -P perl >/dev/null
-    say done $?
+    exec 20>/dev/fd/20  # for writing only, so that a write to a dead relay does not wait
 }
 feed_relay() { kill -CONT "$relay" && printf %b "$data" >&20; }
 stop_relay() { kill -9 "$relay"; relay=; }
 
-# End every other process: of our namespace, or, where we have none, of our session.
+# End every other process.
 sweep() {
-    local file line fields found=1
+    local folder found=1
     shell= relay=
-    if (($$ == 1)); then
-        kill -9 -1
-        while kill -0 -1; do read -t 0.001 -u 9; done
-        return
-    fi
+    (($$ == 1)) && kill -9 -1
     while ((found)); do
         found=0
-        for file in /proc/[0-9]*/stat; do
-            read -r line <"$file" || continue
-            fields=(${line##*) })
-            [[ ${fields[3]} == "$$" && ${fields[0]} != Z && ${line%% *} != "$$" ]] || continue
-            kill -9 "${line%% *}" && found=1
+        for folder in /proc/[0-9]*/task/*; do
+            is_inmate "$folder" && [[ ${fields[0]} != [ZX] ]] && kill -9 "${folder##*/}" && found=1
         done
+        ((found)) && read -r -t 0.001 -u 9
     done
 }
+
+# Once a second, say whether the job is computing. What has been stopped since the last time goes on.
+pulse() {
+    local folder stream state=waiting before=$stopped
+    stopped=
+    for stream in "${streams[@]}"; do read -t 0 -u "${stream#* }" && state=working; done  # on us
+    for folder in /proc/[0-9]*/task/*; do
+        is_inmate "$folder" && [[ ${fields[0]} == [RDT] ]] || continue
+        state=working
+        [[ ${fields[0]} == T ]] || continue
+        if [[ $before == *"<$folder>"* ]]; then kill -CONT "${folder##*/}"; else stopped+="<$folder>"; fi
+    done
+    say $state
+}
+
+renew() { lifetime=$((SECONDS + $1)); }
 
 # `ulimit -d` holds for each process alone. Where they exceed it together, end the largest.
 weigh() {
     local file pages total=0 most=0 largest
-    weighed_at=$SECONDS
     [[ $$ == 1 && ${ulimits[*]} =~ -d\ ([0-9]+) ]] || return
     for file in /proc/[0-9]*/statm; do
         [[ $file != /proc/1/statm ]] && read -r _ pages _ <"$file" || continue
@@ -188,7 +228,7 @@ recover() {
 
 serve() {
     export -n LC_ALL
-    LC_ALL=C job= shell= relay= pause_ms=1 active_at=$SECONDS
+    LC_ALL=C job= shell= relay= feeder= stopped= pause_ms=1 active_at=$SECONDS
     set -m
     trap : {1..8} {10..16} {24..27} {29..31}  # or bash's own handlers would end it
     trap recover EXIT
@@ -197,10 +237,14 @@ serve() {
         ((SECONDS - active_at <= idle_timeout)) || leave "it was idle for sandbox.idle_timeout_s"
         printf -v pause 0.%03d "$pause_ms"
         ((pause_ms < 20)) && ((pause_ms *= 2))
-        kill -0 "$shell" || shell=  # before another process can get its number
-        kill -0 "$relay" || relay=
+        alive "$shell" || shell=  # before another process can get its number
+        [[ $relay ]] && ! alive "$relay" && relay= && say relay_ended
         [[ $relay ]] && pump relay 21
-        ((SECONDS == weighed_at)) || weigh
+        if ((SECONDS != second)); then
+            second=$SECONDS
+            weigh
+            [[ $job ]] && pulse
+        fi
         if [[ $job ]]; then
             watch_job
         else
