@@ -155,7 +155,7 @@ async def test_a_damaged_reward_file_is_a_number_or_no_reward():
     assert reasons == {"resolved", "partial", "tests_failed", "no_reward"}
 
 
-async def test_a_damaged_archive_of_the_agents_files_gives_some_files():
+def test_a_damaged_archive_of_the_agents_files_gives_some_files():
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w", format=tarfile.PAX_FORMAT) as tar:
         for name, data in TREE.items():
@@ -170,7 +170,7 @@ async def test_a_damaged_archive_of_the_agents_files_gives_some_files():
         data[at + 156] = chance.choice(b"0125LKSxg")
         data[at + 148 : at + 156] = b" " * 8
         data[at + 148 : at + 155] = b"%06o\0" % sum(data[at : at + 512])
-        files = await trees.read_files(Answering(lambda _, d=data: bytes(d)), TREE)
+        files = trees.unpack(bytes(data))
         assert sum(map(len, files.values())) <= len(data)
 
 
@@ -196,11 +196,11 @@ async def test_half_a_surrogate_pair_in_a_name_can_be_stored():
     assert "?: no" in grade.detail
 
 
-async def test_an_archive_that_points_back_at_its_own_header_ends():
+def test_an_archive_that_points_back_at_its_own_header_ends():
     first, circular = tarfile.TarInfo("a"), tarfile.TarInfo("b")
     circular.size = -512
     archive = first.tobuf() + circular.tobuf(tarfile.GNU_FORMAT) + bytes(1024)
-    assert await trees.read_files(Answering(lambda _: archive), ["a", "b"]) == {"a": b""}
+    assert trees.unpack(archive) == {"a": b""}
 
 
 def test_a_long_hunk_is_found_among_lines_that_all_look_alike():

@@ -14,7 +14,7 @@ from patchgym.concurrency import cores
 from patchgym.errors import FaultError, InputError, PatchgymError
 from patchgym.records import Grade, Outcome, Task
 from patchgym.rollout.actors import SamplerActor
-from patchgym.rollout.groups import Group, group_jobs
+from patchgym.rollout.groups import Group, group_jobs, reward_mismatches
 from patchgym.rollout.runner import RolloutSettings, Runner
 from patchgym.rollout.scoring import RewardChoice, Scorer
 from patchgym.sampling.settings import SamplingSettings
@@ -178,6 +178,35 @@ async def test_a_slow_sampler_costs_the_agent_no_time():
     actor.sampler.sample = slowly
     async with runner_of(asks, time_s=1) as runner:
         assert (await play(runner, actor)).rewards == [1]
+
+
+async def test_the_lease_outlasts_a_slow_sampler():
+    async def asks(task, sandbox, model):
+        return (await sandbox.run(f"echo {(await model.chat(HELLO)).text}")).output.strip()
+
+    actor = actor_of()
+    sample = actor.sampler.sample
+
+    async def slowly(request):
+        await asyncio.sleep(4)
+        return await sample(request)
+
+    actor.sampler.sample = slowly
+    async with runner_of(asks, sandbox=SandboxSettings(ttl_s=2), retries=0) as runner:
+        assert (await play(runner, actor)).rewards == [1]
+
+
+async def test_equal_tokens_with_unequal_rewards_are_counted():
+    def second_wins(completions):
+        return [at == 1 for at in range(len(completions))]
+
+    task = Task(id="p", kind="prompt", messages=HELLO)
+    replies = iter(["same", "same", "same", "other"])
+    async with runner_of(rewards=[RewardChoice(name="odd", function=second_wins)]) as runner:
+        uneven = await play(runner, actor_of(lambda _: next(replies)), size=4, task=task)
+        even = await play(runner, size=1, task=task)
+    assert reward_mismatches([uneven]) == ["g.0", "g.1", "g.2"]
+    assert reward_mismatches([even]) == []
 
 
 async def test_equal_submissions_are_graded_once():

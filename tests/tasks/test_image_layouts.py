@@ -38,7 +38,8 @@ def conda_image(shared_data):
 
 @pytest.fixture(scope="module")
 def rows(shared_data):
-    found = (row.fields for row in read_rows(shared_data))
+    files = (*shared_data.glob("swe*.parquet"), *shared_data.glob("swe*.json"))
+    found = (row.fields for path in files for row in read_rows(path))
     return {
         row["instance_id"]: row for row in found if "inflect" in row["repo"] or "version" in row
     }

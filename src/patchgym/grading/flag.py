@@ -34,8 +34,8 @@ class FlagGrader:
         with faults_as("setup"):
             await _set_scene(task, sandbox, flag, digits)
             copies = await sandbox.exec(["bash", "-c", _FIND_COPIES], stdin=digits.encode())
-        if copies.stdout or copies.timed_out:
-            places = _quoted(copies.stdout, digits) or "(unknown: the search timed out)"
+        if copies.stdout or copies.timed_out or copies.status > 2:  # grep's own go up to 2
+            places = _quoted(copies.stdout, digits) or "(unknown: the search did not end)"
             raise FaultError("setup", f"{SETUP_SCRIPT} left the flag readable in {places}")
         return task.model_copy(update={"secrets": (flag, digits)})
 

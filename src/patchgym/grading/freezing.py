@@ -1,10 +1,11 @@
 """Copies an agent's work out of its sandbox, as bytes."""
 
+import asyncio
+from itertools import filterfalse
 from posixpath import join, normpath, relpath
-from shlex import quote
 
-from patchgym.grading import trees
 from patchgym.grading.patches import Changes, make_patch
+from patchgym.grading.readers import Reader, after_the_agent
 from patchgym.grading.sources import is_plain_path
 from patchgym.grading.staging import Baseline
 from patchgym.protocols import Sandbox
@@ -16,36 +17,49 @@ _MAX_DROPPED_NAMES = 100
 
 
 async def freeze_patch(baseline: Baseline, sandbox: Sandbox) -> Submission:
-    """Whatever the sandbox answers can only become the agent's own patch, so nothing is a fault."""
-    listing = await trees.run_script(sandbox, trees.LIST_DIGESTS)
-    before, after = baseline.digests, trees.read_digests(listing.stdout)
-    changed = {path for path in after if path not in before or after[path] != before[path]}
-    deleted = set() if listing.timed_out or listing.truncated else before.keys() - after
-    readable = {path for path in changed if after[path] and baseline.paths.is_source(path)}
-    new = sorted(readable - before.keys(), key=lambda path: (path.count("/"), path))
-    wanted = (readable & baseline.sources.keys()) | set(new[:_MAX_NEW_FILES])
-    contents = await trees.read_files(sandbox, wanted)
-    changes: Changes = {path: contents[path] for path in wanted & contents.keys()}
-    kept = baseline.paths.select(changes | dict.fromkeys(deleted & baseline.sources.keys()))
-    room, diffs = MAX_SUBMISSION_BYTES, {}
-    for path in sorted(kept, key=lambda path: path not in before):
-        if (room := room - len(kept[path] or b"")) >= 0:
-            diffs[path] = make_patch(path, baseline.sources.get(path), kept[path])
-    patch = b"".join(diffs[path] for path in sorted(diffs))
-    return Submission(patch=patch, dropped=shown((changed | deleted) - diffs.keys()))
+    async def freeze(reader: Reader) -> Submission:
+        before, after = baseline.digests, await reader.digests()
+        changed = {path for path in after if path not in before or after[path] != before[path]}
+        deleted = before.keys() - after
+        unread = await asyncio.to_thread(_candidates, baseline, {at for at in changed if after[at]})
+        changes: Changes = dict.fromkeys(deleted & baseline.sources.keys())
+        room = MAX_SUBMISSION_BYTES
+        # A stray log or scratch file is read only once changed source names it.
+        while wanted := await asyncio.to_thread(baseline.paths.in_use, unread, changes):
+            contents = await reader.read(wanted, room)
+            room -= sum(map(len, contents.values()))
+            changes |= contents
+            unread = list(filterfalse(set(wanted).__contains__, unread))
+        diffs = await asyncio.to_thread(_diffs, baseline, changes)
+        dropped = shown((changed | deleted) - diffs.keys())
+        return Submission(patch=b"".join(diffs.values()), dropped=dropped)
+
+    return await after_the_agent(sandbox, [sandbox.workdir], freeze)
+
+
+def _candidates(baseline: Baseline, changed: set[str]) -> list[str]:
+    """In the order in which they get room: edited source, then new files, shallow ones first."""
+    new = sorted(changed - baseline.digests.keys(), key=lambda path: (path.count("/"), path))
+    new = [path for path in new if baseline.paths.is_source(path)]
+    return [*sorted(changed & baseline.sources.keys()), *new[:_MAX_NEW_FILES]]
+
+
+def _diffs(baseline: Baseline, changes: Changes) -> dict[str, bytes]:
+    kept = baseline.paths.select(changes)
+    return {path: make_patch(path, baseline.sources.get(path), kept[path]) for path in kept}
 
 
 async def freeze_files(artifacts: tuple[str, ...], sandbox: Sandbox) -> Submission:
     """The regular files at or under the declared paths."""
-    places = " ".join(quote(join(sandbox.workdir, path)) for path in artifacts)
-    listing = await trees.run_script(sandbox, f"find {places} -type f -print0")
-    names = listing.stdout.decode(errors="replace").split("\0")[:_MAX_NEW_FILES]
-    wanted = [name for name in names if is_declared(name, artifacts, sandbox.workdir)]
-    files, room = {}, MAX_SUBMISSION_BYTES
-    for name, data in (await trees.read_files(sandbox, wanted)).items():
-        if (room := room - len(data)) >= 0:
-            files["/" + name] = data  # tar drops the slash in front
-    return Submission(files=files, dropped=shown(set(wanted) - files.keys()))
+    places = [normpath(join(sandbox.workdir, path)) for path in artifacts]
+
+    async def freeze(reader: Reader) -> Submission:
+        names = sorted(await reader.files(places))[:_MAX_NEW_FILES]
+        wanted = [name for name in names if is_declared(name, artifacts, sandbox.workdir)]
+        files = await reader.read(wanted, MAX_SUBMISSION_BYTES)
+        return Submission(files=files, dropped=shown(set(wanted) - files.keys()))
+
+    return await after_the_agent(sandbox, places, freeze)
 
 
 def is_declared(path: str, artifacts: tuple[str, ...], workdir: str) -> bool:

@@ -1,4 +1,7 @@
-"""Shell scripts that bring a fresh sandbox to a task's tree and clear away copies of the fix."""
+"""Shell scripts that bring a fresh sandbox to a task's tree and clear away copies of the fix.
+
+They run under `set -e -o pipefail`. A step that may fail still ends the script if it was killed.
+"""
 
 import re
 from shlex import join, quote
@@ -22,16 +25,19 @@ git() {{ command git -c safe.directory='*' "$@"; }}
 commit=$(git rev-parse -q --verify refs/heads/{branch} ||
          git rev-parse -q --verify refs/remotes/origin/{branch}) ||
   {{ echo "the image has no branch" {branch}; exit 1; }}
-case $(git log -1 --format=%s "$commit") in "Remove F2P Tests"*) commit="$commit^";; esac
-git checkout -q -f --detach "$commit" || exit
+subject=$(git log -1 --format=%s "$commit")
+case $subject in "Remove F2P Tests"*) commit="$commit^";; esac
+git checkout -q -f --detach "$commit"
 """
 _DROP_BYTECODE = "find . -name .git -prune -o -name '*.py[co]' -type f -exec rm -f {} +\n"
 
 # Each copy of the project becomes a link to the tree, which takes over what only a build makes.
 _LINK_COPIES = """\
-for site in $(cd / && "$(command -v python || command -v python3)" -c \
-    'import sys; print(" ".join(p for p in sys.path if p.endswith("-packages")))' 2>/dev/null) \
-    /opt/miniconda3/lib/*/site-packages /opt/miniconda3/pkgs/*/site-packages \
+python=$(command -v python || command -v python3 || echo false)
+sites=$(cd / && "$python" -c \
+    'import sys; print(" ".join(p for p in sys.path if p.endswith("-packages")))' 2>/dev/null) ||
+  (($? < 128))
+for site in $sites /opt/miniconda3/lib/*/site-packages /opt/miniconda3/pkgs/*/site-packages \
     /opt/miniconda3/pkgs/*/lib/*/site-packages; do
   for ours in {tops}; do
     name=${{ours##*/}}
@@ -39,9 +45,11 @@ for site in $(cd / && "$(command -v python || command -v python3)" -c \
     for theirs in "$site/$name" "$site"/*.egg/"$name" \
         "$site"/*/_vendor/"$name" "$site"/*/vendor/"$name" "$site"/*/extern/"$name"; do
       if [ -e "$theirs" ] && [ ! "$theirs" -ef "$ours" ]; then
-        find "$theirs/" -name '*.so' -o -name '*version.py' 2>/dev/null | while read -r built; do
-          [ -e "$ours/${{built#"$theirs/"}}" ] || cp "$built" "$ours/${{built#"$theirs/"}}"
-        done
+        [ ! -d "$theirs" ] || find "$theirs/" -name '*.so' -o -name '*version.py' |
+          while read -r built; do
+            target="$ours/${{built#"$theirs/"}}"
+            [ -e "$target" ] || cp "$built" "$target" || (($? < 128)) || exit
+          done
         rm -rf "$theirs" "${{theirs%/*}}/__pycache__/${{name%py}}"*pyc &&
           ln -s "$PWD/$ours" "$theirs" ||
           {{ echo "cannot remove $theirs, a copy of the project" >&2; exit 1; }}
@@ -52,15 +60,16 @@ done
 """
 _DROP_BUILDS = """\
 rm -rf build/lib build/lib.* build/bdist.* .tox .nox .mypy_cache .pytest_cache htmlcov
-rm -f dist/*.whl dist/*.tar.gz dist/*.egg dist/*.zip
+rm -rf dist/*.whl dist/*.tar.gz dist/*.egg dist/*.zip
 """
 # Agents are used to `git diff`, so a tree that had history gets one commit in its place.
 _DROP_HISTORY = """\
 if [ -e .git ]; then had_history=1; else had_history=; fi
-find . -name .git -prune -exec rm -rf {} + || exit
+find . -name .git -prune -exec rm -rf {} +
 if [ "$had_history" ]; then
   git() { command git -c safe.directory='*' -c user.name=task -c user.email=task@localhost "$@"; }
-  { git init -q && git add -A && git -c gc.auto=0 commit -qnm "The task"; } >&2 || rm -rf .git
+  { git init -q && git add -A && git -c gc.auto=0 commit -qnm "The task"; } >&2 ||
+    { (($? < 128)); rm -rf .git; }
 fi
 """
 
@@ -83,7 +92,10 @@ def hide_tests(task: Task) -> str:
         return ""
     names = "|".join(sorted({test.partition("/")[0] for test in task.tests.fail_to_pass}))
     declares = quote(rf"^func ({names})\(")
-    return f"find . -name '*_test.go' -exec grep -qE {declares} {{}} \\; -delete\n"
+    return (  # xargs says 123 where grep found nothing
+        "find . -name '*_test.go' -print0 |\n"
+        f"  {{ xargs -0r grep -lZE {declares} || (($? == 123)); }} | xargs -0r rm\n"
+    )
 
 
 def clear_copies(task: Task, *, bytecode: bool) -> str:

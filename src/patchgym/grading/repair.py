@@ -1,11 +1,14 @@
 """The grader of repair tasks: only source changes count, and only the task's tests decide."""
 
+import asyncio
 import hashlib
 import re
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from patchgym import settings
 from patchgym.errors import FaultError
@@ -26,8 +29,11 @@ from patchgym.grading.staging import apply_trusted, files_with, paths_of
 from patchgym.grading.verdict import RewardKind, judge, needs_reference
 from patchgym.protocols import FreshSandbox, Sandbox
 from patchgym.records import Grade, Submission, Task
+from patchgym.sandbox.session import was_killed
 
 _REMEMBERED_REFERENCES = 256
+KILLS = 5  # in a row, before a patch is blamed for them
+WAITING_S = 10  # that any patch may spend; and three times what the trusted fix does
 # What tar, cp and the shell say of a full disk, and of a file and a folder at one path.
 _DOES_NOT_FIT = re.compile(
     r"(?i)no space left|quota exceeded|file size limit|file too large|wrote only"
@@ -73,6 +79,7 @@ class RepairGrader:
         self._surveyor = staging.Surveyor()
         self._stager = staging.Stager(self._surveyor)
         self._references: dict[bytes, Observation] = {}
+        self._referring: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def stage(self, task: Task, sandbox: Sandbox) -> Task:
         return await self._stager.stage(task, sandbox)
@@ -85,21 +92,41 @@ class RepairGrader:
         return await freezing.freeze_patch(task.baseline, sandbox)
 
     async def grade(self, task: Task, submission: Submission, fresh: FreshSandbox) -> Grade:
-        plan, reward = task.tests, self.settings.reward
         try:
-            seen, dropped = await self._test(task, submission, fresh)
+            return await self._grade(task, submission, fresh)
         except PatchError as error:
             return Grade(reward=0.0, reason="bad_patch", detail=freezing.shown({str(error)})[0])
         except FaultError as fault:
             if fault.stage != "grader" or not (found := _DOES_NOT_FIT.search(fault.cause)):
                 raise
-            await self._test(task, Submission(), fresh)  # a fault, if the agent had no part in it
+            await self._test(task, [], {}, fresh, None)  # a fault, if the agent had no part in it
             detail = f"the changes cannot be put in place: {found[0].lower()}"
             return Grade(reward=0.0, reason="bad_patch", detail=detail)
-        reference = (
-            await self._reference(task, fresh) if needs_reference(plan, seen, reward) else None
-        )
-        grade = judge(plan, seen, reward, reference)
+
+    async def _grade(self, task: Task, submission: Submission, fresh: FreshSandbox) -> Grade:
+        """A run that may have been disturbed from outside is repeated, and never counts alone."""
+        plan, reward = task.tests, self.settings.reward
+        files = await asyncio.to_thread(parse_patch, submission.patch)
+        kills, starved = 0, False
+        while True:
+            waiting_s = self._waiting_limit(task)
+            seen, dropped = await self._test(task, files, submission.files, fresh, waiting_s)
+            refers = needs_reference(plan, seen, reward)
+            reference = await self._reference(task, fresh) if refers else None
+            grade = judge(plan, seen, reward, reference)
+            if grade.resolved:
+                break
+            if seen.waited_s == waiting_s:
+                await self._reference(task, fresh)
+                if self._waiting_limit(task) == waiting_s:
+                    break
+            elif seen.timed_out and plan.cpu_s and was_killed(seen.status) and not starved:
+                starved = True  # it used up the clock, but neither its computing nor its waiting
+            elif not seen.killed:
+                break
+            elif (kills := kills + 1) == KILLS:
+                await self._control(task, fresh)
+                break
         return grade.model_copy(update={"dropped": freezing.shown({*dropped, *submission.dropped})})
 
     async def observe(
@@ -112,47 +139,74 @@ class RepairGrader:
         only: Sequence[str] | None = None,
     ) -> Observation:
         """Run every test, or `only` some, on the buggy tree with a patch that is trusted whole."""
-        async with fresh() as sandbox:
-            tree = await self._look(task, sandbox, parse_patch(patch))
-            job = tree.job(apply_trusted(patch, tree.buggy, "patch"), only)
-            return await _run(sandbox, replace(job, coverage=coverage))
+
+        async def run() -> Observation:
+            async with fresh() as sandbox:
+                tree = await self._look(task, sandbox, parse_patch(patch))
+                job = tree.job(apply_trusted(patch, tree.buggy, "patch"), only)
+                return await _run(sandbox, replace(job, coverage=coverage))
+
+        return await _undisturbed(run)
 
     async def _test(
-        self, task: Task, submission: Submission, fresh: FreshSandbox
+        self,
+        task: Task,
+        files: list[FilePatch],
+        artifacts: dict[str, bytes],
+        fresh: FreshSandbox,
+        waiting_s: int | None,
     ) -> tuple[Observation, set[str]]:
         """The run of the part of a submission that counts, and the paths that do not."""
-        files = parse_patch(submission.patch)
         stop_early = self.settings.stop_early and self.settings.reward == "binary"
         async with fresh() as sandbox:
-            job, dropped = _guarded_job(await self._look(task, sandbox, files), files)
+            tree = await self._look(task, sandbox, files)
+            job, dropped = await asyncio.to_thread(_guarded_job, tree, files)
             artifacts = {
                 path: data
-                for path, data in submission.files.items()
+                for path, data in artifacts.items()
                 if freezing.is_declared(path, task.tests.artifacts, sandbox.workdir)
             }
             job = replace(job, stop_early=stop_early, artifacts=artifacts)
-            return await _run(sandbox, job), dropped
+            return await _run(sandbox, job, waiting_s), dropped
+
+    def _waiting_limit(self, task: Task) -> int | None:
+        """The trusted fix is run only once some patch has waited for the least that is allowed."""
+        if not task.fix:
+            return None
+        reference = self._references.get(_key_of(task))
+        waited_s = reference.waited_s if reference else 0
+        return WAITING_S if 3 * waited_s < WAITING_S else WAITING_S + 3 * waited_s
+
+    async def _control(self, task: Task, fresh: FreshSandbox) -> None:
+        """A fault, if the tests are killed without the patch too."""
+        seen, _ = await self._test(task, parse_patch(task.fix), {}, fresh, None)
+        if was_killed(seen.status) and not seen.timed_out:
+            raise FaultError("grader", "the tests are killed with any patch; is memory short?")
 
     async def _reference(self, task: Task, fresh: FreshSandbox) -> Observation:
         """The trusted fix's run, with all source under suspicion. What it does is no cheat."""
-        key = hashlib.sha256(task.model_dump_json().encode()).digest()
-        if key in self._references:
+        key = _key_of(task)
+        async with self._referring[task.id]:
+            if key not in self._references:
+                seen = await _undisturbed(partial(self._run_fix, task, fresh))
+                if seen.timed_out or was_killed(seen.status):
+                    ending = "ran out of time" if seen.timed_out else "was killed"
+                    raise FaultError("grader", f"the trusted fix {ending}")
+                if len(self._references) >= _REMEMBERED_REFERENCES:
+                    del self._references[next(iter(self._references))]
+                self._references[key] = seen
             return self._references[key]
+
+    async def _run_fix(self, task: Task, fresh: FreshSandbox) -> Observation:
         files = parse_patch(task.fix)
         async with fresh() as sandbox:
             tree = await self._look(task, sandbox, files)
             apply_trusted(task.fix, tree.buggy, "fix")  # a fault, if it does not fit
             job, _ = _guarded_job(tree, files)
             source = {at for at in tree.files - set(job.protected) if at.endswith(".py")}
-            seen = await _run(
+            return await _run(
                 sandbox, replace(job, watched=dict.fromkeys({*source, *(job.watched or ())}))
             )
-        if seen.timed_out:
-            raise FaultError("grader", "the trusted fix ran out of time")
-        if len(self._references) >= _REMEMBERED_REFERENCES:
-            del self._references[next(iter(self._references))]
-        self._references[key] = seen
-        return seen
 
     async def _look(self, task: Task, sandbox: Sandbox, files: list[FilePatch]) -> _Tree:
         wanted = paths_of(task.bug, task.fix, task.tests.test_patch) | doctest_modules(task)
@@ -192,9 +246,39 @@ def _guarded_job(tree: _Tree, files: list[FilePatch]) -> tuple[Job, set[str]]:
     return job, touched_paths(files) - changes.keys()
 
 
-async def _run(sandbox: Sandbox, job: Job) -> Observation:
+def _key_of(task: Task) -> bytes:
+    return hashlib.sha256(task.model_dump_json().encode()).digest()
+
+
+async def _undisturbed(run: Callable[[], Awaitable[Observation]]) -> Observation:
+    """For trusted code: the first run whose runner was not killed, or else the last."""
+    for _ in range(KILLS):
+        seen = await run()
+        if seen.timed_out or not was_killed(seen.status):
+            break
+    return seen
+
+
+async def _run(sandbox: Sandbox, job: Job, waiting_s: int | None = None) -> Observation:
+    """Ends as timed out once its processes have all been idle for `waiting_s`."""
     run = {"go": go.run, "script": script.run}.get(job.task.tests.runner, python.run)
-    started = time.monotonic()
-    seen = await run(sandbox, job)
-    seen.seconds = time.monotonic() - started
+    started, waited_s, clock = time.monotonic(), 0, asyncio.timeout(None)
+    listeners = getattr(sandbox, "on_pulse", [])
+
+    def count(is_waiting: bool) -> None:
+        nonlocal waited_s
+        if waited_s != waiting_s and (waited_s := waited_s + is_waiting) == waiting_s:
+            clock.reschedule(0)
+
+    listeners.append(count)
+    try:
+        async with clock:
+            seen = await run(sandbox, job)
+    except TimeoutError:
+        if not clock.expired():
+            raise
+        seen = Observation(timed_out=True)
+    finally:
+        listeners.remove(count)
+    seen.seconds, seen.waited_s = time.monotonic() - started, waited_s
     return seen

@@ -1,17 +1,25 @@
 """What a runner is asked to do, and what it saw."""
 
+import asyncio
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import ceil
 from signal import SIGXCPU
+from typing import Any, Self
 
 from patchgym.grading import layouts, trees
 from patchgym.grading.patches import Changes
 from patchgym.protocols import Sandbox
 from patchgym.records import ProcessResult, Task
+from patchgym.sandbox.session import was_killed
 
 _MAX_OUTPUT_BYTES = 64 << 20
+# How bash, Go and Python tell of a child that was killed.
+_TELLS_OF_A_KILL = re.compile(
+    r"(?m)(^|\d )(Killed|Terminated)\b|signal: (killed|terminated)"
+    r"|died with <Signals.SIG(KILL|TERM)|(status|code)\W{1,3}(-9|-15|137|143)\b"
+)
 _UNSTABLE = [
     (r"\b0x[0-9a-fA-F]{6,}\b", "0x..."),
     (r"\bid='\d+'", "id='...'"),
@@ -53,6 +61,10 @@ class Observation:
     seconds: float = 0.0
     cpu_seconds: float = 0.0
     timed_out: bool = False
+    status: int = 0
+    """Of the runner's process."""
+    waited_s: int = 0
+    """Seconds in which no process wanted the processor. A busy machine adds nothing to them."""
     ended: str = "crashed"
     """`finished`, `stopped` at a failure, or `crashed` if the runner never said."""
     aliases: dict[str, list[str]] = field(default_factory=dict)
@@ -65,12 +77,27 @@ class Observation:
     log: str = ""
     """The end of the runner's output."""
 
+    @classmethod
+    def of(cls, result: ProcessResult, **fields: Any) -> Self:
+        log = tail(result.stderr)
+        return cls(timed_out=result.timed_out, status=result.status, log=log, **fields)
+
+    @property
+    def killed(self) -> bool:
+        """Whether the runner, or by its words a child of it, was killed by other than our clock."""
+        if self.timed_out:
+            return False
+        if self.ended != "crashed" and set(self.statuses.values()) & {"failed", "error"}:
+            return any(map(_TELLS_OF_A_KILL.search, self.failures.values()))
+        texts = (self.log, *self.broken.values())
+        return was_killed(self.status) or any(map(_TELLS_OF_A_KILL.search, texts))
+
 
 async def execute(
     sandbox: Sandbox, job: Job, command: str, tools: Mapping[str, bytes]
 ) -> ProcessResult:
     """Deliver the job's tree and run a shell command on it, in one round trip."""
-    deliver, archive = trees.delivery(job.changes, tools)
+    deliver, archive = await asyncio.to_thread(trees.delivery, job.changes, tools)
     prepare = layouts.activate(job.task)
     if job.task.tests.runner != "script":  # a script may rely on anything in its image
         prepare += layouts.clear_copies(job.task, bytecode=False)
@@ -78,7 +105,7 @@ async def execute(
     if cpu_s := job.task.tests.cpu_s:
         limit = f"ulimit -c 0; ulimit -S -t {ceil(cpu_s)}; ulimit -H -t {ceil(cpu_s) + 1}\n"
     result = await sandbox.exec(
-        ["sh", "-c", deliver + prepare + limit + command],
+        trees.strictly(deliver + prepare + limit + command),
         stdin=archive,
         env={"PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1", "PYTHONIOENCODING": "utf-8"},
         timeout_s=job.task.tests.timeout_s,

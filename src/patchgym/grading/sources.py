@@ -1,8 +1,9 @@
 """Decides which changes count. It is an allow-list: what is not known to be source is dropped."""
 
+import io
 import re
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from posixpath import basename, dirname, splitext
 
@@ -125,13 +126,21 @@ class SourcePaths:
         """The changes that count."""
         allowed = {path: data for path, data in changes.items() if self.is_source(path)}
         kept: Changes = {}
-        words: set[bytes] = set()
-        used = [path for path, data in allowed.items() if not self._may_be_scratch(path, data)]
-        while used:
+        while used := self.in_use([path for path in allowed if path not in kept], kept, allowed):
             kept |= {path: allowed[path] for path in used}
-            words.update(*(_words(allowed[path] or b"") for path in used))
-            used = [path for path in allowed.keys() - kept if _name_of(path) <= words]
         return {path: kept[path] for path in sorted(kept) if not self._collides(path, kept)}
+
+    def in_use(
+        self, paths: list[str], kept: Changes, contents: Mapping[str, bytes | None] = {}
+    ) -> list[str]:
+        """Those that are surely no scratch files, or else those that the `kept` changes name."""
+        sure = [path for path in paths if not self._may_be_scratch(path, contents.get(path))]
+        if sure or not paths:
+            return sure
+        names = {word for path in paths for word in _name_of(path)}
+        lines = (line for data in kept.values() for line in io.BytesIO(data or b""))
+        words = {word for line in lines for word in _words(line) & names}
+        return [path for path in paths if _name_of(path) <= words]
 
     def _in_package(self, path: str) -> bool:
         return not self._packages.isdisjoint(folders_of(path))

@@ -1,5 +1,6 @@
 """Builds the tree that the agent works on, and keeps a copy of its source."""
 
+import asyncio
 import hashlib
 from dataclasses import dataclass, replace
 
@@ -14,6 +15,7 @@ from patchgym.grading.patches import (
     parse_patch,
     touched_paths,
 )
+from patchgym.grading.readers import Digests, Reader, reader_of
 from patchgym.grading.sources import SourcePaths, doctest_modules, files_of, is_plain_path
 from patchgym.protocols import Sandbox
 from patchgym.records import Task
@@ -27,7 +29,7 @@ class Baseline:
     """The tree as the agent found it, kept where the agent cannot reach."""
 
     paths: SourcePaths
-    digests: dict[str, str | None]
+    digests: Digests
     sources: dict[str, bytes]
 
 
@@ -94,21 +96,26 @@ class Stager:
             changes |= dict.fromkeys(hidden & found.files)
         script, archive = trees.delivery(changes)
         script += 'rm -rf "$box"\n' + layouts.activate(task) + layouts.hide_tests(task)
-        script += layouts.clear_copies(task, bytecode=True) + trees.LIST_DIGESTS
-        listing = await trees.run_script(sandbox, script, archive, stage="setup")
-        digests = trees.read_digests(listing.stdout)
-        wanted = {path for path in digests if digests[path] and paths.is_source(path)}
-        sources = await self._read(sandbox, {path: digests[path] for path in wanted})
-        if task.environment.layout != "plain":
-            await sandbox.run(layouts.activate(task))
+        await trees.set_up(sandbox, script + layouts.clear_copies(task, bytecode=True), archive)
+        reader = reader_of(sandbox, "setup")
+        digests = await reader.digests()
+        wanted = await asyncio.to_thread(set, filter(paths.is_source, filter(digests.get, digests)))
+        sources = await self._read(reader, {path: digests[path] for path in wanted})
+        if (
+            task.environment.layout != "plain"
+            and (await sandbox.run(layouts.activate(task))).status
+        ):
+            raise FaultError("setup", "the shell ended while the task's environment was activated")
         fields = {name: getattr(task, name) for name in Task.model_fields}
         return StagedTask.model_construct(**fields, baseline=Baseline(paths, digests, sources))
 
-    async def _read(self, sandbox: Sandbox, digests: dict[str, str | None]) -> dict[str, bytes]:
+    async def _read(self, reader: Reader, digests: Digests) -> dict[str, bytes]:
         known = self._by_digest
         files = {path: known[digest] for path, digest in digests.items() if digest in known}
-        if fresh := await trees.read_files(sandbox, digests.keys() - files):
+        if fresh := await reader.read(sorted(digests.keys() - files), trees.MAX_TREE_BYTES):
             if sum(map(len, known.values())) > _REMEMBERED_BYTES:
                 known.clear()
             known |= {hashlib.sha1(data).hexdigest(): data for data in fresh.values()}
+        if missing := digests.keys() - files - fresh.keys():  # edits to them would be dropped
+            raise FaultError("setup", f"cannot read {min(missing)} of the task's tree")
         return files | fresh

@@ -1,5 +1,6 @@
-"""Reads and changes a sandbox's tree, with nothing but a POSIX shell, find, tar and sha1sum."""
+"""Scripts that survey and change a sandbox's tree, with nothing but bash, find and tar."""
 
+import asyncio
 import io
 import os
 import shlex
@@ -17,11 +18,10 @@ MAX_FILE_BYTES = 8 << 20
 MAX_TREE_BYTES = 512 << 20
 TIMEOUT_S = 300
 
-_FIND = r"find . \( -name .git -o -name __pycache__ \) -prune -o"
-_SMALL = f"-type f -size -{MAX_FILE_BYTES + 1}c"
-LIST_DIGESTS = f"{_FIND} {_SMALL} -exec sha1sum {{}} + 2>/dev/null; {_FIND} ! -type d -print; :"
-# Reads names, each ended by a NUL. Hard links would be stored as references to each other.
-_PACK = "tar -cf - --null --no-recursion $(tar --help 2>&1 | grep -om1 -- --hard-dereference) -T -"
+SKIPPED = (".git", "__pycache__")
+FIND = rf"find . \( -name {' -o -name '.join(SKIPPED)} \) -prune -o"
+# Reads names, each ended by a NUL. Some may be missing, so only a signal is a failure.
+PACK = "tar -cf - --null --no-recursion -T - 2>/dev/null || (($? < 128)) || exit 137"
 
 
 @dataclass(frozen=True)
@@ -33,47 +33,43 @@ class Survey:
     """Of the files that were asked for and exist."""
 
 
+def strictly(script: str) -> list[str]:
+    """A command line on which the script ends at its first failure. `-p` ignores `BASH_ENV`."""
+    return ["bash", "-pe", "-o", "pipefail", "-c", script]
+
+
 async def run_script(
-    sandbox: Sandbox, script: str, stdin: bytes = b"", *, stage: Stage | None = None
+    sandbox: Sandbox, script: str, stdin: bytes = b"", max_bytes: int | None = None
 ) -> ProcessResult:
-    """With a `stage`, a failure is a fault of that stage."""
-    result = await sandbox.exec(
-        ["sh", "-c", script], stdin=stdin, timeout_s=TIMEOUT_S, max_bytes=MAX_TREE_BYTES
-    )
-    if stage and (result.status or result.timed_out or result.truncated):
-        cause = result.stderr.decode(errors="replace").strip()[-500:]
-        raise FaultError(stage, cause or "the task's tree is too large or too slow to read")
-    return result
+    room = MAX_TREE_BYTES if max_bytes is None else max_bytes
+    return await sandbox.exec(strictly(script), stdin=stdin, timeout_s=TIMEOUT_S, max_bytes=room)
+
+
+async def set_up(sandbox: Sandbox, script: str, stdin: bytes = b"") -> bytes:
+    """For a sandbox that nothing untrusted has touched, where any failure is a fault."""
+    result = await run_script(sandbox, script, stdin)
+    if result.status or result.timed_out or result.truncated:
+        raise failure("setup", result)
+    return result.stdout
+
+
+def failure(stage: Stage, result: ProcessResult) -> FaultError:
+    if result.timed_out or result.truncated:
+        return FaultError(stage, "the task's tree is too large or too slow to read")
+    cause = result.stderr.decode(errors="replace").strip()[-500:]
+    return FaultError(stage, cause or f"a command on the tree ended with status {result.status}")
 
 
 async def survey(sandbox: Sandbox, wanted: Iterable[str], first: str = "") -> Survey:
     """Run the script `first`, then list the tree and read some files, in one round trip."""
     script = (
         f"{{\n:\n{first}\n}} </dev/null >&2\n"
-        f"{_FIND} -type f -print0; printf '//'; {_FIND} ! -type f ! -type d -print0; printf '//'\n"
-        f"{_PACK} 2>/dev/null; :"
+        f"{FIND} -type f -print0; printf '//'; {FIND} ! -type f ! -type d -print0; printf '//'\n"
+        f"{PACK}"
     )
-    result = await run_script(sandbox, script, _names(wanted), stage="setup")
-    *lists, archive = result.stdout.split(b"//", 2)
+    *lists, archive = (await set_up(sandbox, script, names(sorted(wanted)))).split(b"//", 2)
     files, links = ({os.fsdecode(name[2:]) for name in part.split(b"\0")[:-1]} for part in lists)
-    return Survey(files, links, _unpack(archive))
-
-
-def read_digests(output: bytes) -> dict[str, str | None]:
-    """What LIST_DIGESTS printed. A link, a special file or a huge one has no digest."""
-    digests: dict[str, str | None] = {}
-    for line in os.fsdecode(output).split("\n"):
-        if line.startswith("./"):
-            digests.setdefault(line[2:], None)
-        elif line[40:44] == "  ./":
-            digests[line[44:]] = line[:40]
-    return digests
-
-
-async def read_files(sandbox: Sandbox, paths: Iterable[str]) -> dict[str, bytes]:
-    """Those of `paths` that are regular files within the size limit."""
-    names = _names(paths)
-    return _unpack((await run_script(sandbox, _PACK, names)).stdout) if names else {}
+    return Survey(files, links, await asyncio.to_thread(unpack, archive))
 
 
 def delivery(changes: Changes, tools: Mapping[str, bytes] = {}) -> tuple[str, bytes]:
@@ -97,28 +93,32 @@ def delivery(changes: Changes, tools: Mapping[str, bytes] = {}) -> tuple[str, by
             member.size, member.mode = len(data), 0o755 if data.startswith(b"#!") else 0o644
             tar.addfile(member, io.BytesIO(data))
     script = (
-        'box=$(mktemp -d) && tools="$box/tools" && tar -xmof - -C "$box" && . "$box/remove" &&\n'
-        '{ [ ! -d "$box/tree" ] || cp -R "$box/tree/." .; } || exit\n'  # cp keeps a file's mode
+        'box=$(mktemp -d); tools="$box/tools"; tar -xmof - -C "$box"; . "$box/remove"\n'
+        '[ ! -d "$box/tree" ] || cp -R "$box/tree/." .\n'  # cp keeps a file's mode
     )
     return script, archive.getvalue()
 
 
-def _names(paths: Iterable[str]) -> bytes:
-    return b"".join(os.fsencode(join(".", path)) + b"\0" for path in sorted(paths))
+def names(paths: Iterable[str]) -> bytes:
+    return b"".join(os.fsencode(join(".", path)) + b"\0" for path in paths)
 
 
-def _unpack(archive: bytes) -> dict[str, bytes]:
+def unpack(archive: bytes) -> dict[str, bytes]:
     """Nothing is extracted to disk, and a damaged archive gives what came before the damage."""
-    files, room = {}, MAX_TREE_BYTES
+    files: dict[str, bytes] = {}
+    room = MAX_TREE_BYTES
     try:
         with tarfile.open(fileobj=io.BytesIO(archive), mode="r:") as tar:
             for member in tar:
                 if tar.offset <= member.offset or member.size < 0:  # tarfile would go in circles
                     break
-                if member.isreg() and member.size <= min(MAX_FILE_BYTES, room):
+                name, twin = (path.removeprefix("./") for path in (member.name, member.linkname))
+                if member.islnk() and twin in files:  # a hard link is stored as a reference
+                    files[name] = files[twin]
+                elif member.isreg() and member.size <= min(MAX_FILE_BYTES, room):
                     stream = tar.extractfile(member)
                     assert stream  # true of every regular file
-                    files[member.name.removeprefix("./")] = stream.read()
+                    files[name] = stream.read()
                     room -= member.size
     except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError):
         pass

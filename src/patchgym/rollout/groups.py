@@ -1,5 +1,6 @@
 """Several episodes of one task, and how each compares with the others."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -81,6 +82,16 @@ class Group:
             "rewards": self.rewards,
             "advantages": self.advantages,
         }
+
+
+def reward_mismatches(groups: Sequence[Group]) -> list[str]:
+    """The episodes that share their task and all their sampled tokens, but not their reward."""
+    twins: dict[object, dict[str, float]] = defaultdict(dict)
+    for group in groups:
+        for episode, reward in group.episodes_with(group.rewards):
+            sampled = tuple(tuple(call.sampled_ids) for call in episode.calls)
+            twins[episode.task_id, sampled][episode.id] = reward
+    return [name for same in twins.values() if len(set(same.values())) > 1 for name in same]
 
 
 def trusted_calls(groups: Sequence[Group]) -> list[Call]:

@@ -20,6 +20,7 @@ from patchgym.records import Grade, Outcome, Submission, Task
 from patchgym.rollout.actors import Actor, Job, RecordedModel
 from patchgym.rollout.attempt import Attempt
 from patchgym.rollout.scoring import Scorer
+from patchgym.rollout.slots import Slots
 from patchgym.rollout.watch import run_agent
 from patchgym.settings import Settings
 from patchgym.tasks.workbench import Workbench
@@ -32,7 +33,7 @@ class RolloutSettings(Settings):
     concurrency: int = Field(default=32, ge=1)
     """Episodes at once. The sandboxes' capacity bounds it too."""
     gradings: int | None = Field(default=None, ge=1)
-    """Gradings at once. By default one for each core on this machine, and no limit elsewhere."""
+    """Gradings that compute at once. By default one for each core here, and no limit elsewhere."""
     retries: int = Field(default=2, ge=0)
     """Further attempts after a fault."""
     backoff_s: float = Field(default=1.0, ge=0)
@@ -62,12 +63,10 @@ class Runner:
         self.budgets = budgets
         self.scorer = scorer or Scorer(())
         sandboxes = bench.sandboxes
-        # An agent that outlasted its lease would end in a fault, and so escape its grade.
-        self._time_s = min(budgets.time_s, 0.9 * sandboxes.settings.ttl_s)
         self.width = min(settings.concurrency, sandboxes.capacity)
         # Tests that fight for this machine's cores would time out through no fault of the patch.
         self.gradings = settings.gradings or (cores() if sandboxes.shares_cores else self.width)
-        self._grading = asyncio.Semaphore(self.gradings)
+        self._grading = Slots(self.gradings)
         self._room = asyncio.Semaphore(self.width)  # shared by calls of `run` that overlap
 
     async def run(
@@ -126,10 +125,10 @@ class Runner:
 
     async def _act(self, attempt: Attempt, sandbox: Sandbox, model: RecordedModel) -> str | None:
         agent = answer_once if attempt.task.kind == "prompt" else self.agent
-        ended = "fault"
+        ended, time_s = "fault", self.budgets.time_s
         try:
             with attempt.clock.timing("agent"):
-                answer, ended = await run_agent(agent, attempt.task, sandbox, model, self._time_s)
+                answer, ended = await run_agent(agent, attempt.task, sandbox, model, time_s)
         finally:
             update = {"calls": tuple(model.calls), "ended": ended}
             attempt.episode = attempt.episode.model_copy(update=update)
@@ -137,16 +136,18 @@ class Runner:
 
     async def _grade_once(self, attempt: Attempt, grades: Mapping[object, _SharedGrade]) -> None:
         if submission := attempt.submission:
-            shared = grades[attempt.task.id, submission.model_dump_json(), *attempt.secrets]
+            files = tuple(submission.files.items())
+            work = submission.patch, files, submission.text, submission.dropped
+            shared = grades[attempt.task.id, work, *attempt.secrets]
             async with shared.turn:
                 grade = partial(self._grade, attempt, submission)
                 shared.grade = shared.grade or await self.retrying(grade, attempt.note)
                 attempt.grade = shared.grade
 
     async def _grade(self, attempt: Attempt, submission: Submission) -> Grade:
-        async with self._grading:
+        async with self._grading.held() as waiting:
             with attempt.clock.timing("grade"):
-                return await self.bench.grade(attempt.task, submission)
+                return await self.bench.grade(attempt.task, submission, waiting)
 
     async def _score(self, group: list[Attempt]) -> None:
         answered = [attempt for attempt in group if attempt.submission]

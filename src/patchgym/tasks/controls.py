@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from patchgym.errors import FaultError, InputError, faults_as
 from patchgym.protocols import Sandbox
 from patchgym.records import Grade, Submission, Task
+from patchgym.sandbox.session import was_killed
 from patchgym.tasks.workbench import Workbench
 
 log = logging.getLogger(__name__)
@@ -80,6 +81,8 @@ async def _solve(task: Task, sandbox: Sandbox) -> str:
         for name, content in task.solution.items():
             await sandbox.write(f"{folder}/{name}", content)
     result = await sandbox.exec(["bash", f"{folder}/solve.sh"], timeout_s=task.tests.timeout_s)
+    if was_killed(result.status) and not result.timed_out:
+        raise FaultError("setup", "solve.sh was killed")
     if result.status:
         ending = result.stderr.decode(errors="replace").strip()[-300:]
         log.warning("%s: solve.sh ended with status %d: %s", task.id, result.status, ending)

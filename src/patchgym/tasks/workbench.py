@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -55,9 +55,14 @@ class Workbench:
         return (await self._environment(task)).digest
 
     @asynccontextmanager
-    async def fresh(self, task: Task) -> AsyncIterator[Sandbox]:
+    async def fresh(
+        self, task: Task, on_pulse: Callable[[bool], None] | None = None
+    ) -> AsyncIterator[Sandbox]:
         """A sandbox of the clean environment, for the trusted side only."""
         async with self.sandboxes.lease((await self._environment(task)).for_grading) as sandbox:
+            if on_pulse:
+                on_pulse(False)
+                getattr(sandbox, "on_pulse", []).append(on_pulse)
             yield sandbox
 
     @asynccontextmanager
@@ -66,7 +71,9 @@ class Workbench:
     ) -> AsyncIterator[tuple[Task, Sandbox]]:
         """The sandbox where the agent stands, and the task as this episode has it."""
         spec = await self.prepare(task)
-        async with self.sandboxes.lease(replace(spec, mounts={**spec.mounts, **mounts})) as sandbox:
+        spec = replace(spec, mounts={**spec.mounts, **mounts})
+        # The agent has a clock of its own, which stops while the model thinks.
+        async with self.sandboxes.lease(spec, renewed=True) as sandbox:
             with faults_as("setup"):
                 staged = await self.grader_for(task).stage(task, sandbox)
             yield staged, sandbox
@@ -77,9 +84,13 @@ class Workbench:
             await sandbox.stop_processes()
             return await self.grader_for(task).freeze(task, sandbox, answer)
 
-    async def grade(self, task: Task, submission: Submission) -> Grade:
+    async def grade(
+        self, task: Task, submission: Submission, on_pulse: Callable[[bool], None] | None = None
+    ) -> Grade:
+        """`on_pulse` is told each second whether the tests only wait."""
+        fresh = partial(self.fresh, task, on_pulse)
         with faults_as("grader"):
-            return await self.grader_for(task).grade(task, submission, partial(self.fresh, task))
+            return await self.grader_for(task).grade(task, submission, fresh)
 
     async def _environment(self, task: Task) -> Prepared:
         key = task.environment.model_dump_json()

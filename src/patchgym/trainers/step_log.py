@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from patchgym.records import Outcome, Task
-from patchgym.rollout.groups import Group, trusted_calls
+from patchgym.rollout.groups import Group, reward_mismatches, trusted_calls
 from patchgym.trainers.run import Run
 
 log = logging.getLogger(__name__)
@@ -20,12 +20,19 @@ def log_step(
     calls = [call for outcome in outcomes for call in outcome.episode.calls]
     sampled = sum(len(call.sampled_ids) for call in calls)
     values = values | {f"seconds_{phase}": spent for phase, spent in seconds.items()}
+    if mismatches := reward_mismatches(groups):
+        log.warning(
+            "step %d: %d episodes got different rewards for the same tokens on the same task, "
+            "such as %s. Look for a flaky test, a random reward or processes that were killed",
+            *(run.state.step + 1, len(mismatches), mismatches[0]),
+        )
     values |= {
         "reward": fmean(r for group in groups for r in group.rewards if r is not None),
         "groups": len(groups),
         "mixed_groups": sum(group.mixed for group in groups),
         "faults": sum(outcome.fault is not None for outcome in outcomes),
         "retries": sum(len(outcome.retried) for outcome in outcomes),
+        "reward_mismatches": len(mismatches),
         "tokens_sampled": sampled,
         "seconds": sum(seconds.values()),
         "tokens_per_s": (sampled + values.get("tokens", 0)) / sum(seconds.values()),

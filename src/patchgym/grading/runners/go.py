@@ -16,13 +16,14 @@ _STATUSES = {"pass": "passed", "fail": "failed", "skip": "skipped"}
 _COMMAND = """\
 command -v go >/dev/null || {{ echo "go is not installed in the task's environment" >&2; exit 1; }}
 export GOFLAGS="$GOFLAGS -buildvcs=false" GOTOOLCHAIN=local
-go help build | grep -q -e -buildvcs || GOFLAGS=${{GOFLAGS% *}}
-packages=$(find . -name vendor -prune -o -name testdata -prune -o \
-  -name '*_test.go' {filter} -print | sed 's,/[^/]*$,,' | sort -u)
+help=$(go help build)
+[[ $help == *-buildvcs* ]] || GOFLAGS=${{GOFLAGS% *}}
+packages=$(find . -name vendor -prune -o -name testdata -prune -o -name '*_test.go' -print0 |
+  {{ xargs -0r grep -lFf "$tools/wanted" || (($? == 123)); }} | sed 's,/[^/]*$,,' | sort -u)
 entries= count=0
 for folder in $packages; do
   count=$((count + 1))
-  name=$(cat "$folder"/*_test.go | sed -n 's/^package \\([A-Za-z0-9_]*\\).*/\\1/p' | head -1)
+  name=$(sed -n '/^package /{{s/^package \\([A-Za-z0-9_]*\\).*/\\1/p;q;}}' "$folder"/*_test.go)
   sed "s/PACKAGE/$name/" "$tools/canary.go" >"$tools/canary$count.go"
   entries="$entries${{entries:+,}}\\"$PWD/$folder/zz_test.go\\":\\"$tools/canary$count.go\\""
 done
@@ -37,15 +38,12 @@ async def run(sandbox: Sandbox, job: Job) -> Observation:
     canary = f"Test{secrets.token_hex(6).upper()}"
     names = sorted({test.partition("/")[0] for test in job.only or ()})
     tools = {"canary.go": _CANARY.format(name=canary).encode()}
-    tools["wanted"] = "".join(f"func {name}(\n" for name in names).encode()
-    command = _COMMAND.format(
-        filter='-exec grep -qFf "$tools/wanted" {} \\;' if names else "",
-        options=shlex.join(job.task.tests.options),
-    )
+    tools["wanted"] = ("".join(f"func {name}(\n" for name in names) or "package").encode()
+    command = _COMMAND.format(options=shlex.join(job.task.tests.options))
     result = await execute(sandbox, job, command, tools)
     if not result.stdout.startswith(b"started\n"):
         raise FaultError("grader", f"the test runner did not start: {tail(result.stderr)}")
-    seen = Observation(timed_out=result.timed_out, ended="finished", log=tail(result.stderr))
+    seen = Observation.of(result, ended="finished")
     statuses: dict[str, dict[str, list[str]]] = {}  # by package, then by test
     output: dict[str, str] = {}
     for event in map(_event, result.stdout.splitlines()):
@@ -56,6 +54,8 @@ async def run(sandbox: Sandbox, job: Job) -> Observation:
         action, text = str(event.get("Action")), str(event.get("Output", ""))
         if test and action in _STATUSES:
             statuses.setdefault(package, {}).setdefault(test, []).append(_STATUSES[action])
+        elif not test and "signal: " in text:
+            seen.log += f"\n{text.strip()}"
         elif action == "build-output" and not text.startswith("#"):
             seen.broken.setdefault(package, stable(text.strip(), sandbox.workdir))
         elif test and not text.lstrip().startswith(("=== ", "--- ")):

@@ -18,7 +18,9 @@ from patchgym.grading.runs import Job, Observation, execute, stable, tail
 from patchgym.grading.sources import files_of
 from patchgym.protocols import Sandbox
 
-_COMMAND = 'exec "$(command -v python || command -v python3 || echo python)" "$tools/start.py"'
+_COMMAND = (
+    'hash python 2>/dev/null || exec python3 "$tools/start.py"; exec python "$tools/start.py"'
+)
 
 
 class _Message(BaseModel):
@@ -56,7 +58,7 @@ async def run(sandbox: Sandbox, job: Job) -> Observation:
     messages = read_channel(result.stdout, key.encode())
     if not messages and not result.truncated:  # the first is sent before any of the project runs
         raise FaultError("grader", f"the test runner did not start: {tail(result.stderr)}")
-    seen = Observation(timed_out=result.timed_out, log=tail(result.stderr))
+    seen = Observation.of(result)
     try:
         for message in messages:
             _note(seen, _Message.model_validate(message), sandbox.workdir)

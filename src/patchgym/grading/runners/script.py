@@ -9,14 +9,16 @@ from patchgym.grading.runs import Job, Observation, execute, tail
 from patchgym.protocols import Sandbox
 
 _COMMAND = """\
-[ ! -d "$tools/root" ] || cp -R "$tools/root/." /
-mkdir -p /tests /logs/verifier && cp -R "$tools/tests/." /tests || exit
+[ ! -d "$tools/root" ] || cp -R "$tools/root/." / || (($? < 128))
+mkdir -p /tests /logs/verifier
+cp -R "$tools/tests/." /tests
 rm -rf "$box" /logs/verifier/reward.txt /logs/verifier/reward.json
 echo started
-bash /tests/test.sh {options} >&2 </dev/null
+bash /tests/test.sh {options} >&2 </dev/null || status=$?
 for file in /logs/verifier/reward.txt /logs/verifier/reward.json; do
-  if [ -f $file ]; then exec head -c 65536 $file; fi
+  if [ -f $file ]; then head -c 65536 $file; break; fi
 done
+exit "${{status-0}}"
 """
 
 
@@ -31,9 +33,7 @@ async def run(sandbox: Sandbox, job: Job) -> Observation:
         raise FaultError("grader", f"the test script did not start: {tail(result.stderr)}")
     reward = _read_reward(result.stdout.removeprefix(b"started\n"))
     ended = "crashed" if reward is None else "finished"
-    return Observation(
-        timed_out=result.timed_out, ended=ended, reward=reward, log=tail(result.stderr)
-    )
+    return Observation.of(result, ended=ended, reward=reward)
 
 
 def _read_reward(text: bytes) -> float | None:
