@@ -15,12 +15,12 @@ from typing import Any
 
 from benchmarks.compare import BenchError
 from patchgym import Model, Sandbox, Task, train_recipe
+from patchgym.config.recipe import Recipe
 from patchgym.evaluation.gate import gate_run
 from patchgym.protocols import FreshSandbox
 from patchgym.records import Grade, Submission
 from patchgym.runs.folder import RunFolder
 from patchgym.tasks.store import write_tasks
-from patchgym.trainers.recipe import Recipe
 from tests.support.tiny_models import tiny_model
 
 STEPS, BATCH_SIZE, GROUP_SIZE = 12, 2, 8

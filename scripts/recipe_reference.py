@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from pydantic_core import PydanticUndefined, to_jsonable_python
 
 from patchgym import plugins
-from patchgym.trainers.recipe import Recipe
+from patchgym.config.recipe import Recipe
 
 HEAD = """# Recipe reference
 

@@ -17,7 +17,7 @@ from patchgym.evaluation.summary import summarise
 from patchgym.evaluation.verify import verify
 from patchgym.runs.folder import RunFolder
 from patchgym.tasks.store import TaskFile
-from patchgym.trainers.export import export_run
+from patchgym.training.export import export_run
 from patchgym.viewer.feed import Feed
 
 FORMAT_1 = Path(__file__).parent / "samples" / "format-1"

@@ -12,10 +12,10 @@ import pytest
 from support.fuzzing import chances, damaged_bytes, damaged_value, nested
 from support.swe_rows import CLEAN, HARBOR, bench_row, smith_row, write_folder, write_rows
 
+from patchgym.data import read_rows
 from patchgym.errors import InputError
 from patchgym.grading.predictions import read_predictions
 from patchgym.records import Task
-from patchgym.rows import read_rows
 from patchgym.tasks.importing.pipeline import ImportSettings, import_dataset
 from patchgym.tasks.store import TaskFile, write_tasks
 

@@ -2,9 +2,9 @@
 
 from benchmarks.growth.meter import Figures, metered, tenfold
 from benchmarks.growth.play import chat_with, play
-from patchgym.learner.grpo import grpo_terms
+from patchgym.algorithms.grpo import Grpo, grpo_terms
 from patchgym.learner.packing import plan
-from patchgym.learner.settings import GrpoSettings, LearnerSettings
+from patchgym.learner.settings import LearnerSettings
 from patchgym.models.forest import Forest
 
 
@@ -17,7 +17,7 @@ def _calls(count: int) -> Figures:
     episodes = [(outcome.episode, 1.0) for group in groups for outcome in group.outcomes]
     figures["tree_tokens"] = 0
     with metered(figures, "packing"):
-        rows = [row for term in grpo_terms(episodes, GrpoSettings()) for row in term.rows]
+        rows = [row for term in grpo_terms(episodes, Grpo()) for row in term.rows]
         limit = LearnerSettings().token_limit(False, max(len(row.tokens) for row in rows))
         [batches] = plan([[row.context] for row in rows], limit, limit, ranks=1)
         for batch in batches:

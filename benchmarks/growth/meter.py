@@ -19,7 +19,7 @@ Figures = dict[str, Any]
 
 # Imported once, by the process from which the measured ones are forked.
 _SLOW_IMPORTS = [
-    "patchgym.trainers.launch",
+    "patchgym.training.launch",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.qwen3_5.modeling_qwen3_5",
 ]

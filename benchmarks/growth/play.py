@@ -15,6 +15,7 @@ from patchgym.chat.template import Chat, ChatSettings
 from patchgym.models.loading import load_tokenizer
 from patchgym.models.settings import ModelSettings
 from patchgym.records import Task
+from patchgym.rewards.advantages import group_advantages
 from patchgym.rollout.actors import SamplerActor
 from patchgym.rollout.groups import Group, group_jobs
 from patchgym.rollout.setup import EpisodeSettings, open_runner
@@ -70,7 +71,7 @@ async def _play(
         with tempfile.TemporaryDirectory() as scratch, RunWriter.create(scratch, {}) as folder:
             with metered(figures, "rollout"):
                 outcomes = await runner.run([job for jobs in batch for job in jobs], actor)
-                groups = Group.split(batch, outcomes, 0, "std")
+                groups = Group.split(batch, outcomes, 0, group_advantages)
                 for outcome in outcomes:
                     folder.episode(outcome, phase="train", step=1)
                 folder.commit()

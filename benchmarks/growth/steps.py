@@ -12,9 +12,9 @@ from transformers import LlamaConfig
 
 from benchmarks.growth.meter import Figures, metered, tenfold
 from benchmarks.growth.models import VOCABULARY, saved
+from patchgym.config.recipe import Recipe
 from patchgym.runs.folder import RunFolder
-from patchgym.trainers.launch import train_recipe
-from patchgym.trainers.recipe import Recipe
+from patchgym.training.launch import train_recipe
 
 _SHAPE = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
 

@@ -6,8 +6,9 @@ from pathlib import Path
 from benchmarks.growth.meter import Figures, metered, tenfold
 from benchmarks.growth.stand_ins import excerpt
 from patchgym.records import Location, Task, TestPlan
+from patchgym.tasks.selection import Selection
 from patchgym.tasks.store import TaskFile, write_tasks
-from patchgym.trainers.order import TaskOrder, positions_of
+from patchgym.training.task_sampler import TaskSampler
 
 _TESTS = TestPlan(pass_to_pass=tuple(f"tests/test_parser.py::test_option[{n}]" for n in range(50)))
 
@@ -25,8 +26,8 @@ def _tasks(count: int) -> Figures:
         with metered(figures, "open"):
             tasks = TaskFile(path)
         with metered(figures, "epoch"):
-            order = TaskOrder(tasks, positions_of(tasks, "train"), seed=0, hint=None)
-            drawn = {task.id for cursor in range(0, count, 8) for task in order.take(cursor, 8)}
+            sampler = TaskSampler(None, Selection.of(tasks, "train"), seed=0, state={})
+            drawn = {sampler.draw(place).id for place in range(count)}
     assert len(drawn) == count
     return figures
 

@@ -13,9 +13,9 @@ from transformers import Qwen3_5TextConfig
 
 from benchmarks.growth.meter import Figures, apart, metered
 from benchmarks.growth.models import VOCABULARY, saved
+from patchgym.algorithms.sft import sft_terms
 from patchgym.learner.learner import Learner
 from patchgym.learner.settings import LearnerSettings
-from patchgym.learner.sft import sft_terms
 from patchgym.learner.terms import Row
 from patchgym.models.hardware import apply_hardware
 from patchgym.models.settings import LoraSettings

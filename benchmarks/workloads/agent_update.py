@@ -32,8 +32,7 @@ def episodes(bench: Bench) -> Iterator[tuple[list[Call], float]]:
 
 def ours(bench: Bench) -> Result:
     import patchgym
-    from patchgym.learner.grpo import grpo_terms
-    from patchgym.learner.settings import GrpoSettings
+    from patchgym.algorithms.grpo import Grpo, GrpoSettings, grpo_terms
 
     def recorded(calls: list[Call]) -> patchgym.Episode:
         made = (
@@ -46,7 +45,7 @@ def ours(bench: Bench) -> Result:
     learner, steps = subject.our_learner(bench), []
 
     def update() -> None:
-        steps.append(learner.backward(grpo_terms(group, GrpoSettings(importance_cap=0))))
+        steps.append(learner.backward(grpo_terms(group, Grpo(GrpoSettings(importance_cap=0)))))
         if len(steps) == 1:
             subject.save_gradient(learner.policy, bench.path("tree.gradient"))
         learner.apply()

@@ -35,8 +35,8 @@ def letters(completions: list[Any], **unused: Any) -> list[float]:
 
 def ours(bench: Bench) -> Result:
     from patchgym import train_recipe
+    from patchgym.config.recipe import Recipe
     from patchgym.runs.folder import RunFolder
-    from patchgym.trainers.recipe import Recipe
 
     table = {
         "model": subject.our_settings(bench),
@@ -106,8 +106,7 @@ def trl(bench: Bench) -> Result:
 def replay(bench: Bench) -> Result:
     """The two draw different samples. So the check is our gradient on the samples of TRL."""
     from patchgym import Call, Episode
-    from patchgym.learner.grpo import grpo_terms
-    from patchgym.learner.settings import GrpoSettings
+    from patchgym.algorithms.grpo import Grpo, GrpoSettings, grpo_terms
 
     episodes = []
     for prompt, sampled, advantage in zip(
@@ -116,7 +115,7 @@ def replay(bench: Bench) -> Result:
         call = Call(prompt_ids=prompt, sampled_ids=sampled, logprobs=[0.0] * len(sampled))
         episodes.append((Episode(id="", task_id="", calls=(call,)), advantage))
     learner = subject.our_learner(bench)
-    learner.backward(grpo_terms(episodes, GrpoSettings(importance_cap=0)))
+    learner.backward(grpo_terms(episodes, Grpo(GrpoSettings(importance_cap=0))))
     subject.save_gradient(learner.policy, bench.path("replay.gradient"))
     return {}
 

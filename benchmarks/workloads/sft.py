@@ -33,10 +33,10 @@ def ours(bench: Bench) -> Result:
     """Also writes out the tokens in the order in which it trained on them, for the peer."""
     from patchgym import train_recipe
     from patchgym.chat.template import Chat
+    from patchgym.config.recipe import Recipe
     from patchgym.runs.folder import RunFolder
     from patchgym.tasks.store import TaskFile
-    from patchgym.trainers.examples import rows_of
-    from patchgym.trainers.recipe import Recipe
+    from patchgym.training.examples import example_of
 
     table = {
         "algorithm": "sft",
@@ -50,7 +50,7 @@ def ours(bench: Bench) -> Result:
     tasks = {task.id: task for task in TaskFile(run.path / "tasks.jsonl")}
     rows = []
     for name in (name for step in run.events("step") for name in step["task_ids"]):
-        [[row]] = rows_of(tasks[name], "sft", chat, 2048)
+        [row] = example_of(tasks[name], "completions", chat, 2048)
         mask = [int(place in row.positions) for place in range(len(row.tokens))]
         rows.append({"input_ids": list(row.tokens), "completion_mask": mask})
     bench.path("sft.rows").write_text(json.dumps(rows))

@@ -10,43 +10,48 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from patchgym.algorithms.base import Algorithm, Policy
+    from patchgym.algorithms.grpo import Grpo
+    from patchgym.api import evaluate, print_training_summary, setup_training_environment, train
+    from patchgym.config.machine import get_device_info
+    from patchgym.config.recipe import load_recipe
+    from patchgym.config.training_config import TrainingConfig
     from patchgym.errors import BudgetSpent, FaultError, InputError, PatchgymError
+    from patchgym.learner.terms import Row
     from patchgym.protocols import AgentProgram, Grader, Model, Sampler, Sandbox, SandboxProvider
     from patchgym.records import Call, Episode, Grade, Outcome, Reply, Submission, Task
+    from patchgym.rollout.groups import Group
     from patchgym.settings import Settings
-    from patchgym.trainers.api import (
-        evaluate,
-        print_training_summary,
-        setup_training_environment,
-        train,
-    )
-    from patchgym.trainers.config import TrainingConfig
-    from patchgym.trainers.display import format_training_time
-    from patchgym.trainers.launch import train_recipe
-    from patchgym.trainers.machine import get_device_info
-    from patchgym.trainers.recipe import load_recipe
-    from patchgym.trainers.run import TrainResult
+    from patchgym.training.display import format_training_time
+    from patchgym.training.launch import train_recipe
+    from patchgym.training.run import TrainResult
+    from patchgym.training.task_sampler import TaskSampler
 
 __all__ = [
-    "AgentProgram", "BudgetSpent", "Call", "Episode", "FaultError", "Grade", "Grader",
-    "InputError", "Model", "Outcome", "PatchgymError", "Reply", "Sampler", "Sandbox",
-    "SandboxProvider", "Settings", "Submission", "Task", "TrainResult", "TrainingConfig",
-    "evaluate", "format_training_time", "get_device_info", "load_recipe",
-    "print_training_summary", "setup_training_environment", "train", "train_recipe",
+    "AgentProgram", "Algorithm", "BudgetSpent", "Call", "Episode", "FaultError", "Grade", "Grader",
+    "Group", "Grpo", "InputError", "Model", "Outcome", "PatchgymError", "Policy", "Reply", "Row",
+    "Sampler", "Sandbox", "SandboxProvider", "Settings", "Submission", "Task", "TaskSampler",
+    "TrainResult", "TrainingConfig", "evaluate", "format_training_time", "get_device_info",
+    "load_recipe", "print_training_summary", "setup_training_environment", "train", "train_recipe",
 ]  # fmt: skip
 
 _HOMES = {
+    "algorithms.base": ("Algorithm", "Policy"),
+    "algorithms.grpo": ("Grpo",),
+    "api": ("evaluate", "print_training_summary", "setup_training_environment", "train"),
+    "config.machine": ("get_device_info",),
+    "config.recipe": ("load_recipe",),
+    "config.training_config": ("TrainingConfig",),
     "errors": ("BudgetSpent", "FaultError", "InputError", "PatchgymError"),
+    "learner.terms": ("Row",),
     "protocols": ("AgentProgram", "Grader", "Model", "Sampler", "Sandbox", "SandboxProvider"),
     "records": ("Call", "Episode", "Grade", "Outcome", "Reply", "Submission", "Task"),
+    "rollout.groups": ("Group",),
     "settings": ("Settings",),
-    "trainers.api": ("evaluate", "print_training_summary", "setup_training_environment", "train"),
-    "trainers.config": ("TrainingConfig",),
-    "trainers.display": ("format_training_time",),
-    "trainers.launch": ("train_recipe",),
-    "trainers.machine": ("get_device_info",),
-    "trainers.recipe": ("load_recipe",),
-    "trainers.run": ("TrainResult",),
+    "training.display": ("format_training_time",),
+    "training.launch": ("train_recipe",),
+    "training.run": ("TrainResult",),
+    "training.task_sampler": ("TaskSampler",),
 }
 
 

@@ -3,7 +3,8 @@
 import asyncio
 import ctypes
 import os
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -37,13 +38,20 @@ async def map_bounded(
         for index, item in pending:
             results[index] = await work(item)
 
+    async with task_group() as group:
+        for _ in range(min(limit, len(items))):
+            group.create_task(worker())
+    return [results[index] for index in range(len(items))]
+
+
+@asynccontextmanager
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """Raises the first error, and no group of them."""
     first: BaseException | None = None
     try:
         async with asyncio.TaskGroup() as group:
-            for _ in range(min(limit, len(items))):
-                group.create_task(worker())
+            yield group
     except BaseExceptionGroup as errors:
         first = errors.exceptions[0]
     if first:
         raise first  # outside the handler, so that it keeps its own cause
-    return [results[index] for index in range(len(items))]

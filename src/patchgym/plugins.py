@@ -6,8 +6,10 @@ attribute gets the rest of its recipe table, checked, as its first argument.
 
 import importlib
 import importlib.util
+import os
 import sys
 from functools import reduce
+from importlib.machinery import ModuleSpec
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
@@ -18,7 +20,10 @@ from pydantic import ConfigDict
 from patchgym.errors import InputError, PatchgymError, describe
 from patchgym.settings import Settings, suggest
 
-Kind = Literal["sandbox", "agent", "grader", "sampler", "family", "reward"]
+Kind = Literal[
+    "sandbox", "agent", "grader", "sampler", "family", "reward", "algorithm", "task_sampler"
+]
+_FILE_MODULE = "patchgym_plugin_"  # and the file's path in hex
 
 BUILT_IN: dict[Kind, dict[str, str]] = {
     "sandbox": {
@@ -50,11 +55,19 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
         "generic": "patchgym.models.families:GENERIC",
     },
     "reward": {
-        "accuracy": "patchgym.grading.rewards:accuracy",
-        "length": "patchgym.grading.rewards:LengthPenalty",
-        "reasoning": "patchgym.grading.rewards:ReasoningSteps",
-        "model": "patchgym.trainers.reward_model:ModelReward",
+        "accuracy": "patchgym.rewards.built_in:accuracy",
+        "length": "patchgym.rewards.built_in:LengthPenalty",
+        "reasoning": "patchgym.rewards.built_in:ReasoningSteps",
+        "model": "patchgym.algorithms.reward:ModelReward",
     },
+    "algorithm": {
+        "grpo": "patchgym.algorithms.grpo:Grpo",
+        "ppo": "patchgym.algorithms.ppo:Ppo",
+        "sft": "patchgym.algorithms.sft:Sft",
+        "dpo": "patchgym.algorithms.dpo:Dpo",
+        "reward": "patchgym.algorithms.reward:RewardModelling",
+    },
+    "task_sampler": {"shuffled": "patchgym.training.task_sampler:TaskSampler"},
 }
 
 
@@ -108,17 +121,19 @@ def build(kind: Kind, choice: Choice, *context: Any) -> Any:
 
 
 def _import(module: str) -> ModuleType:
-    if not module.endswith(".py"):
-        return importlib.import_module(module)
-    path = Path(module).resolve()
-    name = f"patchgym_plugin:{path}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader  # true of any path that ends in .py
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+    if module.endswith(".py"):
+        module = _FILE_MODULE + os.fsencode(Path(module).resolve()).hex()
+    return importlib.import_module(module)
+
+
+class _FileFinder:
+    """A file's module is found by its name alone, so that other ranks can unpickle its classes."""
+
+    def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
+        if not name.startswith(_FILE_MODULE):
+            return None
+        path = os.fsdecode(bytes.fromhex(name.removeprefix(_FILE_MODULE)))
+        return importlib.util.spec_from_file_location(name, path)
+
+
+sys.meta_path.append(_FileFinder())

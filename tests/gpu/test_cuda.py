@@ -21,9 +21,9 @@ from support.plain import (
 from support.ranked import exercise, exercise_all, launch, model_of
 from support.tiny_models import tiny_model
 
+from patchgym.algorithms.sft import sft_terms
 from patchgym.learner.learner import Learner
 from patchgym.learner.settings import LearnerSettings
-from patchgym.learner.sft import sft_terms
 from patchgym.learner.terms import Row
 from patchgym.models.attention import tree_attention
 from patchgym.models.memory import estimate_memory

@@ -19,7 +19,7 @@ from support.plain import (
 )
 from support.tiny_models import FAMILIES, tiny_tokenizer
 
-from patchgym.learner.sft import sft_terms
+from patchgym.algorithms.sft import sft_terms
 from patchgym.learner.terms import Row
 
 

@@ -17,9 +17,9 @@ from support.plain import (
     wavy_terms,
 )
 
+from patchgym.algorithms.sft import sft_terms
 from patchgym.errors import InputError, PatchgymError
 from patchgym.learner.settings import OptimizerSettings
-from patchgym.learner.sft import sft_terms
 from patchgym.learner.terms import Row
 from patchgym.models.settings import LoraSettings
 

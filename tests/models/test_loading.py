@@ -11,8 +11,8 @@ from patchgym.errors import InputError
 from patchgym.models.families import GENERIC, family_of
 from patchgym.models.hardware import apply_hardware, resolve_hardware
 from patchgym.models.loading import empty_model, load_config, load_text_model, load_tokenizer
+from patchgym.models.locating import locate_model
 from patchgym.models.settings import ModelSettings
-from patchgym.models.sources import resolve_source
 from patchgym.models.stored import StoredWeights
 
 
@@ -24,7 +24,7 @@ def folder(tmp_path):
 def by_shards(settings):
     model = empty_model(load_config(settings), torch.float32).to_empty(device="cpu")
     model.tie_weights()
-    StoredWeights(resolve_source(settings)).fill(model)
+    StoredWeights(locate_model(settings)).fill(model)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_cuda_attention_never_goes_to_cudnn(monkeypatch):
 
 
 def test_a_run_folder_names_its_model(folder):
-    assert resolve_source(tiny_settings(folder.parent)).base == str(folder)
+    assert locate_model(tiny_settings(folder.parent)).base == str(folder)
 
 
 def test_wrong_folders_are_explained(tmp_path):

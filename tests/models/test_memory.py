@@ -5,9 +5,9 @@ import transformers
 from support.peak import peak_bytes
 from support.tiny_models import tiny_model, tiny_settings
 
+from patchgym.algorithms.sft import sft_terms
 from patchgym.learner.learner import Learner
 from patchgym.learner.settings import LearnerSettings, OptimizerSettings
-from patchgym.learner.sft import sft_terms
 from patchgym.learner.terms import Row
 from patchgym.models.cpu_kernels import Fused
 from patchgym.models.memory import estimate_memory

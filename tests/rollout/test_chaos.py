@@ -16,6 +16,7 @@ from support.tiny_models import tiny_tokenizer
 
 from patchgym.agents.model import Budgets
 from patchgym.chat.template import Chat
+from patchgym.rewards.advantages import group_advantages
 from patchgym.rollout.actors import SamplerActor
 from patchgym.rollout.groups import Group, group_jobs
 from patchgym.rollout.runner import RolloutSettings, Runner
@@ -76,7 +77,7 @@ async def test_no_fault_becomes_a_reward(tmp_path, episodes, share, retries):
     print(f"{len(started)} sandboxes, {len(killers)} kills, {dict(faults)}, {left_out} left out")
     assert faults.total() >= len(killers) // 4 > 0
     assert {outcome.grade.reward for outcome in outcomes if outcome.grade} == {1}
-    for group in Group.split(batch, outcomes, 0, "std"):
+    for group in Group.split(batch, outcomes, 0, group_advantages):
         survivors = sum(outcome.fault is None for outcome in group.outcomes)
         kept = sum(advantage is not None for advantage in group.advantages)
         assert kept == (survivors if survivors >= 2 else 0)

@@ -3,6 +3,8 @@ import random
 from contextlib import asynccontextmanager
 
 import pytest
+from support.chaos import repairs
+from support.sample_repo import sample_tasks
 from support.scripted import ScriptedSampler
 from support.services import open_place
 from support.tiny_models import tiny_tokenizer
@@ -12,11 +14,13 @@ from patchgym.agents.model import Budgets
 from patchgym.chat.template import Chat
 from patchgym.concurrency import cores
 from patchgym.errors import FaultError, InputError, PatchgymError
+from patchgym.grading.repair import RepairGrader
 from patchgym.records import Grade, Outcome, Task
+from patchgym.rewards.advantages import group_advantages
+from patchgym.rewards.scoring import RewardChoice, Scorer
 from patchgym.rollout.actors import SamplerActor
 from patchgym.rollout.groups import Group, group_jobs, reward_mismatches
 from patchgym.rollout.runner import RolloutSettings, Runner
-from patchgym.rollout.scoring import RewardChoice, Scorer
 from patchgym.sampling.settings import SamplingSettings
 from patchgym.sandbox.leases import new_lease
 from patchgym.sandbox.pool import Sandboxes, SandboxSettings
@@ -41,7 +45,7 @@ async def runner_of(agent=talker, grader=None, *, time_s=120, sandbox=None, rewa
 
 async def play(runner, actor=None, size=1, task=TASK):
     jobs = group_jobs(task, "g", size, 0)
-    return Group.of(jobs, await runner.run(jobs, actor or actor_of()), 0, "std")
+    return Group.of(jobs, await runner.run(jobs, actor or actor_of()), 0, group_advantages)
 
 
 @pytest.mark.parametrize(
@@ -297,7 +301,9 @@ async def test_an_episode_without_a_trusted_finish_is_refused(change, why):
     change = dict(change)
     calls = (last.episode.calls[0].model_copy(update=change.pop("call", {})),)
     episode = last.episode.model_copy(update={"calls": calls} | change.pop("episode", {}))
-    group = Group.of(jobs, [*good, last.model_copy(update={"episode": episode} | change)], 0, "std")
+    group = Group.of(
+        jobs, [*good, last.model_copy(update={"episode": episode} | change)], 0, group_advantages
+    )
     assert group.rewards == [1, 1, None] and why in group.refusals[2]
 
 
@@ -324,6 +330,20 @@ async def test_a_reward_that_does_not_fit_says_why(function, message):
     async with runner_of(rewards=[RewardChoice(name="mine", function=function)]) as runner:
         with pytest.raises(InputError, match=message):
             await play(runner, size=2, task=Task(id="p", kind="prompt", statement="hello"))
+
+
+async def test_reward_functions_add_to_a_graders_verdict_and_can_see_it(tmp_path):
+    def by_calls(episodes, grades, **columns):
+        assert "grades" not in columns and [grade.reason for grade in grades] == ["resolved"] * 2
+        return [len(episode.calls) for episode in episodes]
+
+    [task, *_] = await sample_tasks(tmp_path)
+    length = RewardChoice(name="length", weight=0.3, free_tokens=4)
+    rewards = [length, RewardChoice(name="calls", function=by_calls, weight=0.01)]
+    async with runner_of(repairs, RepairGrader(), rewards=rewards) as runner:
+        group = await play(runner, actor_of([(5,) * 10]), size=2, task=task)
+    assert group.rewards == pytest.approx([0.71] * 2)
+    assert all(outcome.grade.resolved for outcome in group.outcomes)
 
 
 async def test_an_answer_with_half_a_character_is_graded():

@@ -13,8 +13,8 @@ from patchgym.errors import InputError, PatchgymError
 from patchgym.evaluation.verify import verify
 from patchgym.records import Outcome
 from patchgym.runs import writer
-from patchgym.runs.changes import differences
 from patchgym.runs.folder import LOGS, RunFolder
+from patchgym.runs.keys import differences
 from patchgym.runs.writer import RunWriter
 
 

@@ -2,8 +2,7 @@
 
 import torch
 
-from patchgym.learner.grpo import grpo_terms
-from patchgym.learner.settings import GrpoSettings
+from patchgym.algorithms.grpo import Grpo, grpo_terms
 from patchgym.models.loading import load_text_model
 from patchgym.records import Call, Episode
 
@@ -34,4 +33,4 @@ def controlled_step(learner, step):
     for token, advantage in zip(drawn.tolist(), (rewards - rewards.mean()).tolist(), strict=True):
         call = Call(prompt_ids=PROMPT, sampled_ids=(token,), logprobs=(logprobs[token].item(),))
         episodes.append((Episode(id="e", task_id="t", calls=(call,)), advantage))
-    return learner.backward(grpo_terms(episodes, GrpoSettings())) | learner.apply()
+    return learner.backward(grpo_terms(episodes, Grpo())) | learner.apply()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
-    ["patchgym.trainers.launch", "patchgym.sampling.worker", "patchgym.cli.main"]
+    ["patchgym.training.launch", "patchgym.sampling.worker", "patchgym.cli.main"]
     + ["torch._dynamo", "tensorboard.summary.writer.record_writer", "pytest"]
     + [f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen3_5")]
 )

@@ -3,8 +3,8 @@
 import hashlib
 import json
 
-from patchgym.advantages import group_advantages
 from patchgym.records import Call, Episode, Fault, Grade, Outcome, Submission
+from patchgym.rewards.advantages import group_advantages
 from patchgym.runs.folder import LOGS, RunFolder, first_hash
 from patchgym.runs.writer import RunWriter
 

@@ -15,13 +15,13 @@ from pathlib import Path
 import patchgym
 from patchgym.runs.writer import RunWriter
 from patchgym.sampling.worker import Worker
-from patchgym.trainers.run import Run
-from patchgym.trainers.sync import SyncTrainer
+from patchgym.training.loop import Loop
+from patchgym.training.run import Run
 
 PARTS = {
     "creation": (RunWriter, "__init__"),
     "sampling": (Worker, "step"),
-    "update": (SyncTrainer, "learn"),
+    "update": (Loop, "learn"),
     "publication": (Worker, "load"),
     "checkpoint": (Run, "checkpoint"),
     "finish": (Run, "finish"),

@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from patchgym.distributed import ranks
 from patchgym.errors import PatchgymError
-from patchgym.learner import ranks
 from patchgym.learner.learner import Learner
 from patchgym.learner.settings import LearnerSettings, OptimizerSettings
 from patchgym.learner.terms import Row

@@ -10,16 +10,16 @@ from pydantic import BaseModel
 import patchgym
 from patchgym import plugins, protocols, records
 from patchgym.cli.main import app
+from patchgym.config.recipe import Recipe
 from patchgym.evaluation.settings import BaselineSettings
 from patchgym.gateway.app import ROUTES
 from patchgym.gateway.standalone import ServeSettings
 from patchgym.grading.repair import RepairGrader
 from patchgym.models.families import Family
 from patchgym.runs.folder import RunFolder
-from patchgym.sandbox.pipes import Pipes
+from patchgym.sandbox.pipes import Pipes, ProcessPipes
 from patchgym.sandbox.session import Session
 from patchgym.tasks.make import MakeSettings
-from patchgym.trainers.recipe import Recipe
 
 RECORDS = (
     "Environment", "Fault", "Lease", "Limits", "Location", "ProcessResult", "Sample",
@@ -38,6 +38,7 @@ def surface():
     lines.append(f"grading.repair.RepairGrader{_call(RepairGrader)}")
     lines += _described("grading.repair.RepairGrader.Settings", RepairGrader.Settings)
     lines += _described("sandbox.pipes.Pipes", Pipes)
+    lines += _described("sandbox.pipes.ProcessPipes", ProcessPipes)
     lines.append(f"sandbox.session.Session.open{_call(Session.open)}")
     lines += _described("models.families.Family", Family)
     lines += [f"runs.folder.RunFolder.{name}{_call(getattr(RunFolder, name))}" for name in READERS]
@@ -67,7 +68,7 @@ def _described(name, thing):
         return [f"{name}{own} extends {thing.__base__.__name__}"]
     members = [key for key in vars(thing) if key == "__call__" or not key.startswith("_")]
     members += inspect.get_annotations(thing)
-    return [f"{name}.{key}{_call(getattr(thing, key, None))}" for key in members]
+    return [f"{name}.{key}{_call(getattr(thing, key, None))}" for key in dict.fromkeys(members)]
 
 
 def _call(function):

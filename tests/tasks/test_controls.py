@@ -3,7 +3,7 @@ from support.sample_repo import MODULE, PRICES, diff, sample_tasks
 
 from patchgym.errors import FaultError
 from patchgym.grading.repair import RepairGrader
-from patchgym.records import Task
+from patchgym.records import Grade, Submission, Task
 from patchgym.tasks.controls import check_task
 from patchgym.tasks.workbench import Workbench, open_bench
 
@@ -25,6 +25,21 @@ async def reason(task, bench, **changes):
 
 async def test_a_right_task_is_valid(task, bench):
     assert await reason(task, bench) == "valid"
+
+
+@pytest.mark.parametrize(
+    ("wanted", "found"), [("amount += price", "valid"), ("def", "passes_without_fix")]
+)
+async def test_a_grader_of_ones_own_gets_the_fix_through_its_own_freeze(task, bench, wanted, found):
+    class Reads(RepairGrader):
+        async def freeze(self, task, sandbox, answer):
+            return Submission(text=(await sandbox.read(MODULE)).decode())
+
+        async def grade(self, task, submission, fresh):
+            paid = wanted in submission.text
+            return Grade(reward=paid, reason="resolved" if paid else "absent")
+
+    assert await reason(task, Workbench(bench.sandboxes, Reads())) == found
 
 
 async def test_a_wrong_fix_is_found(task, bench):

@@ -12,7 +12,7 @@ import pytest
 from support import layouts, services
 from support.swe_rows import write_folder, write_rows
 
-from patchgym.rows import read_rows
+from patchgym.data import read_rows
 from patchgym.tasks.sources import clean_tree
 from patchgym.tasks.store import TaskFile
 

@@ -1,4 +1,4 @@
-"""Warm-start data: the real agent runs, and the model's part is played from the trusted fix."""
+"""SFT data: the real agent runs, and the model's part is played from the gold patch."""
 
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
@@ -37,8 +37,8 @@ async def demonstration(
     """The Calls of a perfect episode. Empty if the fix suits neither the agent nor its budgets."""
     if not isinstance(agent, Demonstrates):
         raise InputError(
-            "a warm start needs an agent with a `demonstrate` method, such as `tool` or `editor`; "
-            "choose one of those, or turn the warm start off"
+            "SFT on gold patches, as in a warm start, needs an agent with a `demonstrate` method, "
+            "such as `tool` or `editor`; choose one of those"
         )
     replies = await agent.demonstrate(task, sandbox)
     if not replies:

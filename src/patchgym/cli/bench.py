@@ -26,8 +26,8 @@ def on_bench(
     every_status: bool = False,
 ) -> Result:
     """`--set` wins over the recipe. With `every_status`, tests go on after one has failed."""
+    from patchgym.stopping import run_to_end
     from patchgym.tasks.workbench import open_bench
-    from patchgym.trainers.stopping import run_to_end
 
     tables = bench_tables(overrides, recipe)
     if every_status:
@@ -60,9 +60,9 @@ def bench_tables(overrides: Overrides, recipe: Path | None) -> dict[str, Any]:
 def _tables_of(recipe: Path) -> dict[str, Any]:
     """The rest of the recipe is not looked at, so it need not be ready to train."""
     from patchgym import plugins
+    from patchgym.config.recipe_file import read_tables
     from patchgym.settings import plain_key
     from patchgym.tasks.workbench import BenchSettings
-    from patchgym.trainers.recipe_file import read_tables
 
     tables = read_tables(recipe)
     own = {name: tables[name] for name in tables if plain_key(name) in BenchSettings.model_fields}

@@ -12,7 +12,7 @@ app = typer.Typer()
 @app.command()
 def doctor(as_json: JsonFlag = False) -> None:
     """Check this machine. Exits with 1 if the default sandbox does not work."""
-    from patchgym.trainers.machine import examine
+    from patchgym.config.machine import examine
 
     report = asyncio.run(examine())
     found = report["devices"]

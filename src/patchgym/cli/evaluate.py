@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from patchgym.cli.bench import RecipeFlag, bench_tables
 from patchgym.cli.output import JsonFlag, SetFlag, finish, note
 from patchgym.errors import InputError, PatchgymError
 
@@ -98,18 +99,20 @@ def verify(
     ] = 0,
     overrides: SetFlag = None,
     as_json: JsonFlag = False,
+    recipe: RecipeFlag = None,
 ) -> None:
     """Check a run's evidence chain, and name the first record that is wrong."""
     from patchgym.evaluation.verify import verify as verify_run
     from patchgym.runs.folder import RunFolder
 
-    if overrides and not regrade:
-        raise InputError("--set is for grading again; add --regrade N")
+    if (overrides or recipe) and not regrade:
+        raise InputError("--set and --recipe are for grading again; add --regrade N")
     found, regraded = verify_run(run), 0
     if regrade and not found.problems:
         from patchgym.evaluation.regrade import regrade as grade_again
 
-        regraded, found.problems = asyncio.run(grade_again(RunFolder(run), regrade, overrides))
+        tables = bench_tables(overrides, recipe)
+        regraded, found.problems = asyncio.run(grade_again(RunFolder(run), regrade, tables))
     passed = not found.problems
     text = f"{_verification_text(found, regraded)}\nverdict: {_word(passed)}"
     result = {"verdict": _word(passed), **asdict(found), "regraded": regraded}
@@ -146,8 +149,8 @@ def view(
 
 
 def _tables_of(recipe: Path, flags: dict[str, Any]) -> dict[str, Any]:
+    from patchgym.config.recipe import load_recipe
     from patchgym.evaluation.recipes import episode_tables, stored_tables
-    from patchgym.trainers.recipe import load_recipe
 
     if recipe.is_dir():
         return stored_tables(recipe, flags)
@@ -165,7 +168,9 @@ def _verification_text(found: "Verification", regraded: int) -> str:
     if found.groups:
         lines.append(f"the advantages of {found.groups} groups follow from their rewards")
     if found.unchecked_groups:
-        lines.append(f"not checked: PPO's advantages in {found.unchecked_groups} groups")
+        lines.append(
+            f"not checked: the algorithm's own advantages in {found.unchecked_groups} groups"
+        )
     if regraded:
         lines.append(f"{regraded} patches were graded again, with the same result")
     if found.uncommitted:

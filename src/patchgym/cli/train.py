@@ -12,7 +12,7 @@ from patchgym.cli.output import JsonFlag, SetFlag, finish, printable
 from patchgym.errors import InputError
 
 if TYPE_CHECKING:
-    from patchgym.trainers.run import TrainResult
+    from patchgym.training.run import TrainResult
 
 app = typer.Typer()
 
@@ -27,7 +27,7 @@ def demo(
     as_json: JsonFlag = False,
 ) -> None:
     """The whole loop on real repositories, on a CPU, in under ten minutes."""
-    from patchgym.trainers.demo import run_demo, show_a_repair
+    from patchgym.training.demo import run_demo, show_a_repair
 
     result = run_demo(out, resume=resume)
     repair = show_a_repair(out)
@@ -45,8 +45,8 @@ def init(
     if os.path.lexists(path):
         raise InputError(f"{path} exists; remove it, or name another file")
 
-    from patchgym.trainers.machine import gpu_memories
-    from patchgym.trainers.starter import starter_recipe
+    from patchgym.config.machine import gpu_memories
+    from patchgym.config.starter import starter_recipe
 
     gpus = gpu_memories()
     recipe = starter_recipe(gpus, printable(shlex.quote(str(path))).replace("\n", " "))
@@ -67,18 +67,18 @@ def train(
     as_json: JsonFlag = False,
 ) -> None:
     """Train by a recipe, with any algorithm."""
-    from patchgym.trainers.recipe import load_recipe
+    from patchgym.config.recipe import load_recipe
 
     checked = load_recipe(recipe, overrides)
     if dry_run:
-        from patchgym.trainers.plan import plan
+        from patchgym.training.dry_run import plan
 
         finish(*plan(checked, out), as_json=as_json)
         return
     if out is None:
         raise InputError("name the run folder with --out, as in --out runs/first")
 
-    from patchgym.trainers.launch import train_recipe
+    from patchgym.training.launch import train_recipe
 
     result = train_recipe(checked, out, resume=resume)
     finish(asdict(result), _report(result), as_json=as_json)
@@ -87,16 +87,18 @@ def train(
 @app.command()
 def rollout(
     recipe: RecipeFile,
-    task: Annotated[str, typer.Option(metavar="ID", help="The task to run.")],
+    task: Annotated[
+        str | None, typer.Option(metavar="ID", help="Default: the first to train on.")
+    ] = None,
     overrides: SetFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Show one episode exactly as it would be trained on."""
-    from patchgym.trainers.recipe import load_recipe
+    from patchgym.config.recipe import load_recipe
 
     checked = load_recipe(recipe, overrides)
 
-    from patchgym.trainers.preview import preview
+    from patchgym.training.preview import preview
 
     finish(*preview(checked, task), as_json=as_json)
 
@@ -109,7 +111,7 @@ def export(
     as_json: JsonFlag = False,
 ) -> None:
     """Write the newest checkpoint as a Hugging Face model, or a peft adapter."""
-    from patchgym.trainers.export import export_run
+    from patchgym.training.export import export_run
 
     result = export_run(run, out, merge=merge)
     text = f"wrote the {result['kind']} of step {result['steps']} to {out}"
@@ -126,14 +128,14 @@ def export_data(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a run's successes as SFT rows, or its groups as preference pairs."""
-    from patchgym.trainers.harvest import harvest
+    from patchgym.training.harvest import harvest
 
     count = harvest(run, out, pairs=pairs)
     finish({"rows": count, "out": out}, f"wrote {count} rows to {out}", as_json=as_json)
 
 
 def _report(result: "TrainResult") -> str:
-    from patchgym.trainers.display import describe_score
+    from patchgym.training.display import describe_score
 
     lines = []
     if result.scores:

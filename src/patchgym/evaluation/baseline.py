@@ -13,28 +13,26 @@ from patchgym.concurrency import map_bounded
 from patchgym.errors import FaultError, InputError, PatchgymError
 from patchgym.evaluation.lineage import lineage, run_of
 from patchgym.evaluation.reports import write_reports
+from patchgym.evaluation.scoring import jobs_of
 from patchgym.evaluation.settings import BaselineSettings, chosen_tasks
 from patchgym.evaluation.subjects import check_model, open_subject
 from patchgym.evaluation.summary import latest
 from patchgym.files import writing
-from patchgym.records import Outcome, Task, derive_seed
+from patchgym.records import Outcome, Task
 from patchgym.rollout.actors import Actor, Job
 from patchgym.rollout.runner import Runner
 from patchgym.rollout.setup import open_runner
-from patchgym.runs.changes import differences
-from patchgym.runs.folder import RunFolder
+from patchgym.runs.folder import LogRecord, RunFolder
+from patchgym.runs.keys import Trait, differences, keys_with
 from patchgym.runs.writer import RunWriter, check_free
 from patchgym.tasks.cache import key_of
+from patchgym.tasks.selection import Selection
 from patchgym.tasks.store import TaskFile, write_tasks
 
 log = logging.getLogger(__name__)
 
 _WAVES_PER_COMMIT = 8
 _PROGRESS_EVERY_S = 10
-# How fast and where the work is done. The model is compared by its files, the tasks by digest.
-_MAY_CHANGE = (
-    "rollout", "model.name", "model.threads", "sampler.urls", "sandbox.capacity", "sandbox.hosts",
-)  # fmt: skip
 
 
 async def run_baseline(
@@ -95,7 +93,7 @@ def _same(stored: Sequence[Task], chosen: Sequence[Task]) -> bool:
 def _refuse_changes(run: RunFolder, recipe: dict[str, Any], chosen: Sequence[Task]) -> None:
     if run.kind != "eval":
         raise InputError(f"{run.path} holds a training run; choose another --out")
-    if changes := differences(run.recipe, recipe, ignore=_MAY_CHANGE):
+    if changes := differences(run.recipe, recipe, ignore=keys_with(Trait.EVAL_RESUMES)):
         raise _changed(run, "; ".join(changes))
     if not _same(TaskFile(run.tasks_path), chosen):
         raise _changed(run, "the tasks are not the same")
@@ -124,7 +122,7 @@ def _start(
         identity=identity,
         agent=settings.agent.name,
         tasks_digest=tasks.digest,
-        hint=", ".join(sorted({task.hint for task in tasks if task.kind == "repair"})) or None,
+        hint=Selection.of(tasks, "all").hints(),
         episodes=len(tasks) * settings.samples,
         **ancestry,
     )
@@ -169,18 +167,13 @@ class _Player:
             fault = outcomes[-1].fault if all(outcome.fault for outcome in outcomes) else None
 
     def _pending(self, faulted: bool) -> Iterator[list[Job]]:
-        for position, entry in enumerate(self._tasks.entries):
-            wanted = {}
-            for sample in range(self._settings.samples):
-                row = self._before.get(name := f"{position:06d}.{sample}")
-                if (row and row["fault"]) if faulted else row is None:
-                    wanted[name] = sample
-            if wanted:
-                task, seed = self._tasks[position], self._settings.seed
-                yield [
-                    Job(task, name, sample, derive_seed(seed, entry.id, sample))
-                    for name, sample in wanted.items()
-                ]
+        def is_due(row: LogRecord | None) -> bool:
+            return bool(row and row["fault"]) if faulted else row is None
+
+        for position in range(len(self._tasks)):
+            name, every = f"{position:06d}", range(self._settings.samples)
+            if samples := [at for at in every if is_due(self._before.get(f"{name}.{at}"))]:
+                yield jobs_of(self._tasks[position], name, samples, self._settings.seed)
 
     async def _record_environments(self, tasks: Iterable[Task]) -> None:
         async def record(task: Task) -> None:

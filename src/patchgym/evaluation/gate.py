@@ -3,24 +3,18 @@
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from patchgym.errors import InputError
 from patchgym.evaluation.statistics import paired
 from patchgym.evaluation.summary import Tally, latest, tally
 from patchgym.evaluation.verify import verify
-from patchgym.runs.changes import differences
-from patchgym.runs.folder import Row, RunFolder
+from patchgym.runs.folder import LogRecord, RunFolder
+from patchgym.runs.keys import Trait, differences, keys_with
 
 MAX_FAULTS = 0.05
 
-_SUPERVISED = ("sft", "dpo", "reward")
-# What may differ between two evaluations: the model, how it is served and how fast it all runs.
-# The choice of tasks is compared by the digest of the chosen tasks themselves.
-_FREE = (
-    "model", "sampler", "served_name", "trained_in", "seed", "rollout", "sandbox.capacity",
-    "sandbox.hosts", "split", "limit", "hint",
-)  # fmt: skip
+Condition = Literal["success", "mixed_groups", "mixed_steps", "advantages"]
 
 
 class Check(NamedTuple):
@@ -38,37 +32,38 @@ def gate_run(path: str | Path) -> list[Check]:
     if found.problems:
         return [Check("evidence verifies", False, str(found.problems[0]))]
     checks = [Check("evidence verifies", True, f"{found.records} records")]
-    steps, algorithm = run.events("step"), run.recipe.get("algorithm")
-    if algorithm in _SUPERVISED:
-        return [*checks, _policy_changed("training changed the policy", steps, steps)]
-
-    groups = [group for step in steps for group in step["groups"]]
-    used = {name for group in groups for name in group["episodes"]}
-    episodes = [row for row in run.episodes(outcomes=False) if row["id"] in used]
-    successes = sum(map(_succeeded, episodes))
-    checks.append(
-        Check("something succeeded", successes > 0, f"{successes} of {len(episodes)} episodes")
-    )
-    if algorithm == "ppo":  # its advantages are per token, against a value head, and not stored
+    steps, conditions = run.events("step"), run.algorithm()["gate"]
+    groups = [group for step in steps for group in step.get("groups", ())]
+    taught = steps
+    if "success" in conditions:
+        used = {name for group in groups for name in group["episodes"]}
+        episodes = [row for row in run.episodes(outcomes=False) if row["id"] in used]
+        count = sum(map(_succeeded, episodes))
+        checks.append(
+            Check("something succeeded", count > 0, f"{count} of {len(episodes)} episodes")
+        )
+    if "mixed_groups" in conditions:
+        mixed = sum(_varied([group]) for group in groups)
+        checks.append(_counted("rewards varied", mixed, len(groups), "groups"))
+    if "mixed_steps" in conditions:
         taught = [step for step in steps if _varied(step["groups"])]
         checks.append(_counted("rewards varied", len(taught), len(steps), "steps"))
-    else:
-        varied = sum(_varied([group]) for group in groups)
+    if "advantages" in conditions:
         taught = [step for step in steps if any(any(g["advantages"]) for g in step["groups"])]
-        checks.append(_counted("rewards varied", varied, len(groups), "groups"))
         checks.append(_counted("advantages were non-zero", len(taught), len(steps), "steps"))
-    return [*checks, _policy_changed("RL changed the policy", steps, taught)]
+    name = "RL changed the policy" if conditions else "training changed the policy"
+    return [*checks, _policy_changed(name, steps, taught)]
 
 
 def _counted(name: str, count: int, total: int, unit: str) -> Check:
     return Check(name, count > 0, f"in {count} of {total} {unit}")
 
 
-def _varied(groups: Sequence[Row]) -> bool:
+def _varied(groups: Sequence[LogRecord]) -> bool:
     return len({reward for group in groups for reward in group["rewards"]} - {None}) > 1
 
 
-def _succeeded(episode: Row) -> bool:
+def _succeeded(episode: LogRecord) -> bool:
     if episode["phase"] != "train" or episode.get("refused"):
         return False
     # A reward function, such as a reward model, need not have a top score.
@@ -77,7 +72,7 @@ def _succeeded(episode: Row) -> bool:
     )
 
 
-def _policy_changed(name: str, steps: Sequence[Row], taught: Sequence[Row]) -> Check:
+def _policy_changed(name: str, steps: Sequence[LogRecord], taught: Sequence[LogRecord]) -> Check:
     if not steps:
         return Check(name, False, "the run has no step")
     first, last = steps[0]["policy_digest_before"], steps[-1]["policy_digest"]
@@ -158,7 +153,7 @@ def _unfit(run: RunFolder) -> Iterator[str]:
 
 
 def _unlike(base: RunFolder, new: RunFolder) -> Iterator[str]:
-    for difference in differences(base.recipe, new.recipe, ignore=_FREE):
+    for difference in differences(base.recipe, new.recipe, ignore=keys_with(Trait.COMPARES)):
         yield f"the settings differ: {difference}"
     if len({run.events("started")[0]["tasks_digest"] for run in (base, new)}) > 1:
         yield "the tasks differ; evaluate both on one file, with one --split, --limit and --hint"

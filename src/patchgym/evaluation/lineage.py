@@ -9,8 +9,8 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 
 from patchgym.evaluation.verify import verify
+from patchgym.models.locating import locate_model
 from patchgym.models.settings import ModelSettings
-from patchgym.models.sources import resolve_source
 from patchgym.records import Task
 from patchgym.runs.folder import RunFolder, file_digests
 from patchgym.tasks.store import TaskFile
@@ -20,7 +20,7 @@ TRAINED_IN = "trained_in.txt"  # in an exported model: the path of its run
 
 def model_fingerprint(model: ModelSettings) -> str:
     """Of the files of a model folder, or of the commit of a hub model that has been loaded."""
-    source = resolve_source(model)
+    source = locate_model(model)
     if Path(source.base).is_dir():
         parts: list[Any] = [_model_files(Path(source.base))]
     else:

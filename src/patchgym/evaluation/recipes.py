@@ -1,5 +1,6 @@
 """`eval --recipe`: episodes as a recipe, or a run, has them."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,21 +8,22 @@ from typing import Any
 from patchgym import plugins
 from patchgym.errors import InputError
 from patchgym.runs.folder import RunFolder
+from patchgym.runs.keys import Trait, keys_with
 from patchgym.sandbox.pool import SandboxSettings
 from patchgym.settings import plain_key
 
-_TABLES = ("agent", "sampling", "budgets", "chat", "sandbox", "grader")
+log = logging.getLogger(__name__)
+
 _PLUGINS: tuple[plugins.Kind, ...] = ("agent", "sandbox", "grader")
-# Keys that give a sandbox this machine's files, variables or network, or put it on another.
-_REACH_OUTSIDE = (
-    ("sandbox", "hosts"), ("sandbox", "run_options"), ("sandbox", "build_network"),
-    ("sandbox", "env"), ("agent", "mounts"), ("agent", "program"), ("chat", "template"),
-)  # fmt: skip
 
 
 def episode_tables(recipe: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """What an evaluation starts from. A plugin that `flags` replace takes its options with it."""
-    tables = {name: recipe[name] for name in _TABLES if isinstance(recipe.get(name), dict)}
+    tables = {
+        name: recipe[name]
+        for name in keys_with(Trait.EPISODE)
+        if isinstance(recipe.get(name), dict | list) and recipe[name]
+    }
     for kind in _PLUGINS:
         named, table = _value(flags, kind, "name"), tables.get(kind, {})
         if named and str(named).lower() != str(table.get("name")).lower():
@@ -35,7 +37,12 @@ def episode_tables(recipe: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[
 def stored_tables(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
     """The same from a run folder, which may not load code, or open this machine to a sandbox."""
     tables = episode_tables(RunFolder(path).latest_recipe(), flags)
-    doubtful = list(_REACH_OUTSIDE)
+    names = {str(_value(reward, "name")) for reward in tables.get("rewards", ())}
+    if names - (plugins.BUILT_IN["reward"].keys() - {"model"}):
+        del tables["rewards"]
+        if "rewards" not in flags:
+            log.warning("the rewards of %s would load code; repeat them with --set rewards=", path)
+    doubtful = [tuple(key.split(".")) for key in keys_with(Trait.REACHES_OUTSIDE)]
     for kind in _PLUGINS:
         name = str(_value(tables, kind, "name")).lower()
         if name in ("unsafe-host", "modal") or name not in plugins.BUILT_IN[kind]:

@@ -1,7 +1,7 @@
 """Grades a sample of a run's stored patches again."""
 
+import math
 import random
-from collections.abc import Iterable
 from itertools import chain, zip_longest
 from typing import Any
 
@@ -9,9 +9,9 @@ from patchgym import plugins
 from patchgym.concurrency import map_bounded
 from patchgym.errors import InputError
 from patchgym.evaluation.verify import Problem
-from patchgym.overrides import apply_overrides
-from patchgym.records import Submission
-from patchgym.runs.folder import Row, RunFolder
+from patchgym.overrides import Overrides, apply_overrides
+from patchgym.records import Grade, Submission
+from patchgym.runs.folder import LogRecord, RunFolder
 from patchgym.tasks.cache import REFUSAL
 from patchgym.tasks.store import TaskFile
 from patchgym.tasks.workbench import open_bench
@@ -20,7 +20,7 @@ _AT_ONCE = 2
 
 
 async def regrade(
-    run: RunFolder, count: int, overrides: Iterable[str] | None = None
+    run: RunFolder, count: int, overrides: Overrides = None
 ) -> tuple[int, list[Problem]]:
     """How many patches were graded again, and each one whose grade came out differently."""
     settings = _settings(run, overrides)
@@ -39,11 +39,13 @@ async def regrade(
     )
     async with open_bench(settings) as bench:
 
-        async def check(row: Row) -> Problem | None:
+        async def check(row: LogRecord) -> Problem | None:
             REFUSAL.set(unbuilt)  # for this worker's context only
             submission = Submission.model_validate(row["outcome"]["submission"] or {})
             grade = await bench.grade(tasks.get(row["task_id"]), submission)
-            if (grade.reward, grade.resolved) == (row["reward"], row["reason"] == "resolved"):
+            stored = Grade.model_validate(row["outcome"]["grade"])
+            same = math.isclose(grade.reward + stored.shaping, stored.reward, abs_tol=1e-12)
+            if same and grade.resolved == stored.resolved:
                 return None
             cause = f"stored as {row['reward']:g} ({row['reason']}), and now graded"
             return Problem("episodes.jsonl", row["n"], f"{cause} {grade.reward:g} ({grade.reason})")
@@ -52,7 +54,7 @@ async def regrade(
     return len(rows), [problem for problem in problems if problem]
 
 
-def _settings(run: RunFolder, overrides: Iterable[str] | None) -> dict[str, Any]:
+def _settings(run: RunFolder, overrides: Overrides) -> dict[str, Any]:
     """Of the run's settings, only a built-in grader is taken: its sandbox could be the host."""
     stored = run.recipe.get("grader")
     named = apply_overrides({}, overrides).get("grader")
@@ -70,7 +72,7 @@ def _settings(run: RunFolder, overrides: Iterable[str] | None) -> dict[str, Any]
     return apply_overrides({"grader": stored} if stored else {}, overrides)
 
 
-def _sample(rows: list[Row], count: int) -> set[int]:
+def _sample(rows: list[LogRecord], count: int) -> set[int]:
     """Successes and failures in turn, however rare either is. Unseeded, so not foreseeable."""
     random.shuffle(rows)
     paid = [row["n"] for row in rows if row["reward"]]

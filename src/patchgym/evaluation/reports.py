@@ -7,7 +7,7 @@ from typing import Any
 from patchgym.evaluation.summary import latest, summarise, tally
 from patchgym.files import replace_file, writing
 from patchgym.records import Submission
-from patchgym.runs.folder import Row, file_digests
+from patchgym.runs.folder import LogRecord, file_digests
 from patchgym.runs.writer import RunWriter
 from patchgym.tasks.store import TaskFile, write_tasks
 
@@ -32,7 +32,7 @@ def write_reports(run: RunWriter, tasks: TaskFile) -> dict[str, Any]:
     return summary
 
 
-def _predictions(run: RunWriter, tasks: TaskFile, episodes: list[Row], model: str) -> bytes:
+def _predictions(run: RunWriter, tasks: TaskFile, episodes: list[LogRecord], model: str) -> bytes:
     """SWE-bench's format holds one patch a task: the first graded sample's, never the best."""
     repairs = {entry.id for entry in tasks.entries if entry.kind == "repair"}
     first = {
@@ -53,14 +53,14 @@ def _predictions(run: RunWriter, tasks: TaskFile, episodes: list[Row], model: st
     return "".join(sorted(lines)).encode()
 
 
-def _seconds(events: list[Row], episodes: list[Row]) -> float:
+def _seconds(events: list[LogRecord], episodes: list[LogRecord]) -> float:
     """Time on the clock, without the pause before each resume."""
     rows = sorted([*events, *episodes], key=lambda row: row["time"])
     spans = pairwise(rows)
     return round(sum(b["time"] - a["time"] for a, b in spans if b.get("kind") != "resumed"), 1)
 
 
-def _last_fault(run: RunWriter, episodes: list[Row]) -> str | None:
+def _last_fault(run: RunWriter, episodes: list[LogRecord]) -> str | None:
     last = max((row["n"] for row in latest(episodes) if row["fault"]), default=None)
     rows = (row for row in run.history("episodes") if row["n"] == last)
     return "{stage}: {cause}".format(**next(rows)["outcome"]["fault"]) if last else None

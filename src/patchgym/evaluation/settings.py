@@ -8,9 +8,9 @@ from pydantic import BeforeValidator, Field
 
 from patchgym.errors import InputError
 from patchgym.models.settings import ModelSettings
-from patchgym.records import Hint, Split, Task, derive_seed
+from patchgym.records import Hint, Split, Task
 from patchgym.rollout.setup import EpisodeSettings, SamplerChoice
-from patchgym.tasks.store import Entry, TaskFile
+from patchgym.tasks.selection import Selection
 
 log = logging.getLogger(__name__)
 
@@ -39,17 +39,14 @@ class BaselineSettings(EpisodeSettings):
 
 
 def chosen_tasks(tasks: Sequence[Task], settings: BaselineSettings) -> list[Task]:
-    entries: Sequence[Entry | Task] = tasks.entries if isinstance(tasks, TaskFile) else tasks
-    splits = sorted({entry.split for entry in entries})
-    split = settings.split or ("test" if "test" in splits else "all")
-    positions = [place for place, entry in enumerate(entries) if split in ("all", entry.split)]
-    if not positions:
-        remedy = f"choose --split from {', '.join(splits)}" if splits else "there are none at all"
-        raise InputError(f"no task is in the split {split!r}; {remedy}")
-    positions.sort(key=lambda position: derive_seed(entries[position].id))
-    hint = {"hint": settings.hint} if settings.hint else {}
-    chosen = [tasks[place].model_copy(update=hint) for place in sorted(positions[: settings.limit])]
+    splits = [settings.split] if settings.split else ["test", "all"]
+    chosen = list(Selection.of(tasks, *splits, hint=settings.hint).evenly(settings.limit))
+    if not chosen:
+        present = ", ".join(sorted({task.split for task in tasks}))
+        remedy = f"choose --split from {present}" if present else "there are none at all"
+        raise InputError(f"no task is in the split {splits[-1]!r}; {remedy}")
     if not settings.rewards and any(task.kind == "prompt" for task in chosen):
         raise InputError("""prompts need a reward, such as --set 'rewards=[{name="accuracy"}]'""")
-    log.info("evaluating %d of %d tasks (split: %s)", len(chosen), len(entries), split)
+    split = ", ".join(sorted({task.split for task in chosen}))
+    log.info("evaluating %d of %d tasks (split: %s)", len(chosen), len(tasks), split)
     return chosen

@@ -10,7 +10,7 @@ from patchgym import plugins
 from patchgym.errors import InputError, PatchgymError, describe
 from patchgym.evaluation.lineage import model_fingerprint
 from patchgym.evaluation.settings import BaselineSettings
-from patchgym.models.sources import resolve_source
+from patchgym.models.locating import locate_model
 from patchgym.rollout.actors import Actor, EndpointActor
 from patchgym.rollout.setup import open_actor
 from patchgym.runs.folder import RunFolder
@@ -27,7 +27,7 @@ def check_model(settings: BaselineSettings) -> None:
         if settings.served_name:
             raise InputError("served_name is for endpoints; remove it, or give a URL as the model")
         plugins.settings_of("sampler", settings.sampler)
-        resolve_source(settings.model)
+        locate_model(settings.model)
 
 
 @asynccontextmanager

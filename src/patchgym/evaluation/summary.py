@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from patchgym.evaluation.statistics import pass_at, rate
-from patchgym.runs.folder import Row
+from patchgym.runs.folder import LogRecord
 
 _PASS_AT = (1, 2, 4, 8, 16, 32, 64, 128)
 
@@ -31,32 +31,43 @@ class Tally:
         return self.resolved / self.graded
 
 
-def latest(episodes: Iterable[Row]) -> list[Row]:
+def latest(episodes: Iterable[LogRecord]) -> list[LogRecord]:
     """A resume plays faulted episodes again, and the new result stands for the old."""
     return list({episode["id"]: episode for episode in episodes}.values())
 
 
-def tally(episodes: Iterable[Row]) -> dict[str, Tally]:
+def tally(episodes: Iterable[LogRecord]) -> dict[str, Tally]:
     """By task id. A task whose samples all faulted has no entry."""
     tallies: dict[str, Tally] = {}
     for row in sorted(latest(episodes), key=lambda row: row["id"]):
         if row["fault"] is None:
-            new = Tally(row["repo"], row["cluster"], row["bug_kind"])
+            new = Tally(*(row.get(key, "") for key in ("repo", "cluster", "bug_kind")))
             task = tallies.setdefault(row["task_id"], new)
             task.rewards.append(row["reward"])
             task.resolved += row["reason"] == "resolved"
     return tallies
 
 
-def summarise(episodes: Sequence[Row]) -> dict[str, Any]:
+def score_episodes(episodes: Sequence[LogRecord]) -> dict[str, Any]:
+    """Each task counts the same, however many of its samples were graded."""
+    tasks = tally(episodes).values()
+    return {
+        "resolved": sum(task.resolved for task in tasks),
+        "graded": sum(task.graded for task in tasks),
+        "faults": sum(row["fault"] is not None for row in latest(episodes)),
+        "score": fmean(task.score for task in tasks) if tasks else None,
+        "reward": fmean(fmean(task.rewards) for task in tasks) if tasks else None,
+    }
+
+
+def summarise(episodes: Sequence[LogRecord]) -> dict[str, Any]:
     final, tasks = latest(episodes), list(tally(episodes).values())
     faults = Counter(row["fault"] for row in final if row["fault"])
     most = max((task.graded for task in tasks), default=0)
     return {
         **_figures(tasks),
-        "faults": faults.total(),
+        **score_episodes(episodes),
         "faults_by_stage": dict(faults),
-        "reward": fmean(fmean(task.rewards) for task in tasks) if tasks else None,
         "pass_at": {
             str(k): fmean(pass_at(k, t.graded, t.resolved) for t in tasks if t.graded >= k)
             for k in sorted({*_PASS_AT, most})

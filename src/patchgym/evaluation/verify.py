@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from patchgym.advantages import group_advantages
 from patchgym.errors import InputError
+from patchgym.rewards.advantages import group_advantages
 from patchgym.runs.chain import Walk
-from patchgym.runs.folder import LOGS, Commit, Row, RunFolder, as_commit, file_digests
+from patchgym.runs.folder import LOGS, Commit, LogRecord, RunFolder, as_commit, file_digests
 from patchgym.tasks.store import TaskFile
 
 
@@ -34,7 +34,7 @@ class Verification:
     groups: int = 0
     """How many had their advantages computed again."""
     unchecked_groups: int = 0
-    """How many are PPO's, whose advantages come from its value head and are not stored."""
+    """How many have advantages that only their algorithm can compute, such as PPO's."""
     files: int = 0
     head: str = ""
     """One hash that stands for everything up to the last commit."""
@@ -89,7 +89,7 @@ def _short_of(commit: Commit, log: str, walk: Walk, source: str) -> Iterator[Pro
 def _contents(run: RunFolder, walks: dict[str, Walk], found: Verification) -> Iterator[Problem]:
     events = [row for row in run.history("events") if row["n"] < len(walks["events"].hashes)]
     void = run.void("events")
-    episodes: dict[str, Row] = {}
+    episodes: dict[str, LogRecord] = {}
     yield from _episodes(run, episodes)
     policy = None
     # A later event's files replace an earlier one's: a checkpoint made again, a longer run's model.
@@ -125,7 +125,7 @@ def _contents(run: RunFolder, walks: dict[str, Walk], found: Verification) -> It
     yield from _checkpoints(run, walks)
 
 
-def _episodes(run: RunFolder, trained: dict[str, Row]) -> Iterator[Problem]:
+def _episodes(run: RunFolder, trained: dict[str, LogRecord]) -> Iterator[Problem]:
     void = run.void("episodes")
     for row in run.history("episodes"):
         try:
@@ -143,7 +143,7 @@ def _episodes(run: RunFolder, trained: dict[str, Row]) -> Iterator[Problem]:
             trained[row["id"]] = row
 
 
-def _step(event: Row, episodes: dict[str, Row], found: Verification) -> Iterator[str]:
+def _step(event: LogRecord, episodes: dict[str, LogRecord], found: Verification) -> Iterator[str]:
     for group in event.get("groups") or ():
         rewards, advantages = group["rewards"], group["advantages"]
         for name, reward, advantage in zip(group["episodes"], rewards, advantages, strict=True):
@@ -162,7 +162,9 @@ def _step(event: Row, episodes: dict[str, Row], found: Verification) -> Iterator
             found.unchecked_groups += 1
 
 
-def _staleness(event: Row, episodes: dict[str, Row], recipe: Row) -> Iterator[str]:
+def _staleness(
+    event: LogRecord, episodes: dict[str, LogRecord], recipe: LogRecord
+) -> Iterator[str]:
     if "policy_version" not in event:
         return
     version = event["policy_version"] - event["updated"]  # before the step

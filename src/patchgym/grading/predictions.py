@@ -5,11 +5,11 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from patchgym.data import DataRow, read_rows
 from patchgym.errors import InputError
 from patchgym.files import encoding_of
 from patchgym.grading.freezing import MAX_SUBMISSION_BYTES
 from patchgym.grading.patches import PatchError, parse_patch
-from patchgym.rows import Row, read_rows
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def read_predictions(path: Path) -> list[Prediction]:
     return predictions
 
 
-def _prediction(row: Row) -> Prediction:
+def _prediction(row: DataRow) -> Prediction:
     if row.fields is None:
         return Prediction(row.place, problem=row.problem)
     fields = {str(key).strip().lower(): value for key, value in row.fields.items()}

@@ -63,18 +63,3 @@ class OptimizerSettings(Settings):
         cosine = (1 + math.cos(math.pi * progress)) / 2
         factor = {"constant": 1.0, "linear": 1 - progress, "cosine": cosine}[self.schedule]
         return self.learning_rate * factor
-
-
-class GrpoSettings(Settings):
-    clip_low: float = Field(0.2, gt=0, le=1)
-    """A token is not pushed further down once its ratio is below 1 minus this."""
-    clip_high: float = Field(0.28, gt=0)
-    """A token is not pushed further up once its ratio is above 1 plus this."""
-    dual_clip: float = Field(3.0, gt=1)
-    """A token with a negative advantage gives no gradient once its ratio is above this."""
-    kl: float = Field(0.0, ge=0)
-    """The weight of the KL penalty towards the policy that RL started from."""
-    importance_cap: float = Field(2.0, ge=0)
-    """Tokens are weighted by trainer over sampler probability, up to this. 0 turns it off."""
-    normalization: Literal["token", "episode"] = "token"
-    """What weighs the same in the loss: each sampled token of the step, or each episode."""

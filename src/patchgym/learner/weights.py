@@ -19,9 +19,9 @@ from patchgym.models.loading import (
     load_checkpoint_config,
     load_tokenizer,
 )
+from patchgym.models.locating import locate_model
 from patchgym.models.lora import write_adapter
 from patchgym.models.saving import save_tensors
-from patchgym.models.sources import resolve_source
 from patchgym.models.stored import INDEX, StoredWeights
 
 _FILE_BYTES = 2**31
@@ -42,7 +42,7 @@ class LearnerWeights:
     def save_adapter(self, folder: Path) -> None:
         assert self._policy.adapter, "full weights have no adapter"
         adapter = replace(self._policy.adapter, weights=self._exact(_LM))
-        write_adapter(folder, adapter, self._policy.lm, resolve_source(self._settings))
+        write_adapter(folder, adapter, self._policy.lm, locate_model(self._settings))
 
     def buckets(self, max_bytes: int) -> Iterator[dict[str, Tensor]]:
         adapted = [f"{name}.weight" for name in self._policy.adapted]
@@ -88,7 +88,7 @@ class LearnerWeights:
         config = type(lm.config).from_dict(lm.config.to_dict())
         config.architectures = [type(lm).__name__]
         if known and is_multimodal(self._settings):
-            stored = StoredWeights(resolve_source(self._settings))
+            stored = StoredWeights(locate_model(self._settings))
             tensors = chain(checkpoint_tensors(tensors, True), stored.others(lm))
             config = load_checkpoint_config(self._settings)
         elif known:

@@ -12,10 +12,10 @@ from patchgym.models.failures import loading
 from patchgym.models.families import family_of
 from patchgym.models.hardware import torch_dtype
 from patchgym.models.loading import empty_model, load_base_model, load_config
+from patchgym.models.locating import ModelLocation, locate_model
 from patchgym.models.policy import Head, Policy
 from patchgym.models.settings import ModelSettings
 from patchgym.models.shards import assign, local
-from patchgym.models.sources import Source, resolve_source
 from patchgym.models.stored import StoredWeights
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ VALUE_HEAD = "value_head.safetensors"
 
 def build_policy(settings: ModelSettings, head: Head, seed: int, mesh: Any = None) -> Policy:
     """Trained weights are float32, and frozen ones are in the settings' dtype."""
-    source, config = resolve_source(settings), load_config(settings)
+    source, config = locate_model(settings), load_config(settings)
     family = family_of(config, settings.family)
     if not family.shares_prefixes:
         log.warning(
@@ -85,7 +85,7 @@ def _allocate(policy: Policy, device: str) -> None:
         setattr(module, name, buffer.to(device))
 
 
-def _start_value_head(head: torch.nn.Linear, source: Source) -> None:
+def _start_value_head(head: torch.nn.Linear, source: ModelLocation) -> None:
     """From the folder that the model came from, or at zero."""
     path = (source.adapter or Path(source.base)) / VALUE_HEAD
     with loading(path):

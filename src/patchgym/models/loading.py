@@ -15,9 +15,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from patchgym.errors import InputError
 from patchgym.models.failures import loading
 from patchgym.models.hardware import resolve_hardware, torch_dtype
+from patchgym.models.locating import ModelLocation, locate_model
 from patchgym.models.lora import merge_adapter
 from patchgym.models.settings import ModelSettings
-from patchgym.models.sources import Source, resolve_source
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def load_config(settings: ModelSettings, *, local_only: bool = False) -> Any:
 
 def load_checkpoint_config(settings: ModelSettings, *, local_only: bool = False) -> Any:
     load = partial(transformers.AutoConfig.from_pretrained, trust_remote_code=False)
-    config = fetch(resolve_source(settings), load, local_only=local_only)
+    config = fetch(locate_model(settings), load, local_only=local_only)
     _refuse_hub_kernels(config, settings.name)
     return config
 
@@ -52,9 +52,9 @@ def is_multimodal(settings: ModelSettings) -> bool:
 
 
 def load_tokenizer(settings: ModelSettings) -> Any:
-    source = resolve_source(settings)
+    source = locate_model(settings)
     if source.adapter and (source.adapter / "tokenizer_config.json").is_file():
-        source = Source(str(source.adapter))
+        source = ModelLocation(str(source.adapter))
     elif not Path(source.base).is_dir():
         load_checkpoint_config(settings)  # without a network it gives up in half the time
 
@@ -75,12 +75,12 @@ def copy_side_files(settings: ModelSettings, folder: Path) -> None:
     for name in (f"{kind}_config.json" for kind in ("generation", *others)):
         with suppress(InputError):  # it has none
             find = partial(transformers.utils.cached_file, filename=name)
-            shutil.copyfile(fetch(resolve_source(settings), find), folder / name)
+            shutil.copyfile(fetch(locate_model(settings), find), folder / name)
 
 
 def load_base_model(settings: ModelSettings) -> Any:
     """The causal language model of the checkpoint's text part, frozen, without any adapter."""
-    settings, source = resolve_hardware(settings), resolve_source(settings)
+    settings, source = resolve_hardware(settings), locate_model(settings)
     load_checkpoint_config(settings)  # for what it refuses
     load = partial(
         transformers.AutoModelForCausalLM.from_pretrained,
@@ -116,12 +116,12 @@ def empty_model(config: Any, dtype: torch.dtype) -> Any:
 def load_text_model(settings: ModelSettings) -> Any:
     """The base model with its adapter merged in: a plain transformers model, frozen."""
     model = load_base_model(settings)
-    if adapter := resolve_source(settings).adapter:
+    if adapter := locate_model(settings).adapter:
         merge_adapter(model, adapter)
     return model
 
 
-def fetch(source: Source, load: Callable[..., Any], *, local_only: bool = False) -> Any:
+def fetch(source: ModelLocation, load: Callable[..., Any], *, local_only: bool = False) -> Any:
     """From the cache if it is there. Asking the hub first takes minutes without a network,
     and could change the model in the middle of a run."""
     attempt = partial(load, source.base, revision=source.revision)

@@ -38,9 +38,9 @@ class _TokenLogprobs(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor]:
         logprobs, entropy, totals = (hidden.new_empty(len(hidden)).float() for _ in range(3))
-        # Under a frozen head, a log-prob's slope is known now, and nothing need be recomputed.
+        # Under a frozen head, a log-prob's gradient is known now, and nothing need be recomputed.
         ctx.frozen = ctx.needs_input_grad[0] and not ctx.needs_input_grad[1]
-        slopes = torch.empty_like(hidden) if ctx.frozen else None
+        gradients = torch.empty_like(hidden) if ctx.frozen else None
         step = chunk_rows(len(weight), weight.is_cpu)
         for start in range(0, len(hidden), step):
             rows = slice(start, start + step)
@@ -52,11 +52,11 @@ class _TokenLogprobs(torch.autograd.Function):
             totals[rows] = raw - logprobs[rows]
             probs = every.exp()
             entropy[rows] = -every.mul_(probs).sum(1)
-            if slopes is not None:
+            if gradients is not None:
                 probs.scatter_(1, chosen, logprobs[rows, None].expm1())
-                slopes[rows] = project(probs.to(weight.dtype), weight.T)
+                gradients[rows] = project(probs.to(weight.dtype), weight.T)
             del logits, every, probs  # before the next chunk is allocated
-        ctx.save_for_backward(*([slopes] if ctx.frozen else [hidden, weight, targets, totals]))
+        ctx.save_for_backward(*([gradients] if ctx.frozen else [hidden, weight, targets, totals]))
         ctx.temperature = temperature
         ctx.mark_non_differentiable(entropy)
         return logprobs, entropy
@@ -65,8 +65,8 @@ class _TokenLogprobs(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, unused: Tensor) -> tuple[Tensor | None, ...]:
         scale = grad[:, None] / -ctx.temperature
         if ctx.frozen:
-            (slopes,) = ctx.saved_tensors
-            return (slopes * scale).to(slopes.dtype), None, None, None
+            (gradients,) = ctx.saved_tensors
+            return (gradients * scale).to(gradients.dtype), None, None, None
         hidden, weight, targets, totals = ctx.saved_tensors
         d_hidden, d_weight = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(weight)
         # By slices of the vocabulary, so that each row of the large gradient is written once.

@@ -15,10 +15,10 @@ from patchgym.errors import InputError
 from patchgym.models.failures import loading
 from patchgym.models.families import Family, text_name
 from patchgym.models.linear import Linear
+from patchgym.models.locating import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelLocation
 from patchgym.models.saving import save_tensors
 from patchgym.models.settings import LoraSettings
 from patchgym.models.shards import assign, local, local_rows
-from patchgym.models.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
 from patchgym.records import derive_seed
 from patchgym.settings import suggest
 
@@ -124,7 +124,7 @@ def read_adapter(folder: Path, model: nn.Module) -> Adapter:
     return Adapter(rank, alpha, tuple(sorted(layers)), weights)
 
 
-def write_adapter(folder: Path, adapter: Adapter, model: nn.Module, source: Source) -> None:
+def write_adapter(folder: Path, adapter: Adapter, model: nn.Module, source: ModelLocation) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     tensors = {f"{_PREFIX}{name}.weight": value.cpu() for name, value in adapter.weights.items()}
     save_tensors(tensors, folder / ADAPTER_WEIGHTS)

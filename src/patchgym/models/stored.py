@@ -13,14 +13,14 @@ from patchgym.errors import InputError
 from patchgym.models.failures import loading
 from patchgym.models.families import expert_views, text_name
 from patchgym.models.loading import fetch
+from patchgym.models.locating import ModelLocation
 from patchgym.models.shards import local, local_rows
-from patchgym.models.sources import Source
 
 INDEX = "model.safetensors.index.json"
 
 
 class StoredWeights:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModelLocation) -> None:
         self._base = source.base
         self._places: dict[str, tuple[Path, str]] = fetch(source, _places)
 

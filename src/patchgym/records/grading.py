@@ -51,6 +51,8 @@ class Grade(Record):
     """Each required test's status."""
     dropped: tuple[str, ...] = ()
     """Changed paths that did not count."""
+    shaping: float = 0.0
+    """The part of `reward` that reward functions added to a grader's."""
 
     @property
     def resolved(self) -> bool:

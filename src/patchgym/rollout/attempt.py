@@ -18,6 +18,13 @@ class Attempt:
         self.secrets: list[str] = []
         self.clock = Stopwatch()
 
+    @property
+    def completion(self) -> str:
+        """For reward functions: the agent's answer, or else the text of its last reply."""
+        if self.submission and self.submission.text is not None:
+            return self.submission.text
+        return self.episode.calls[-1].turn[-1].get("content") or ""
+
     def note(self, error: FaultError) -> None:
         self.faults.append(Fault.of(error))
 

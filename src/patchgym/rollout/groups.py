@@ -1,16 +1,18 @@
 """Several episodes of one task, and how each compares with the others."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from statistics import fmean
 from typing import Any
 
-from patchgym.advantages import Scale, group_advantages
 from patchgym.records import Call, Episode, Outcome, Task, derive_seed
 from patchgym.rollout.actors import Job
 from patchgym.rollout.trust import refusal
+
+Advantages = Callable[[Sequence[float | None]], Sequence[float | None]]
 
 
 def group_jobs(task: Task, name: str, size: int, *seeds: int) -> list[Job]:
@@ -36,7 +38,7 @@ class Group:
         jobs: Sequence[Job],
         outcomes: Sequence[Outcome],
         version: int,
-        scale: Scale,
+        advantages: Advantages,
         staleness: int = 0,
     ) -> "Group":
         check = partial(refusal, version=version, staleness=staleness)
@@ -48,22 +50,27 @@ class Group:
             outcome.grade.reward if outcome.grade and not refused else None
             for outcome, refused in zip(outcomes, refusals, strict=True)
         ]
-        return cls(
-            jobs[0].task, list(outcomes), refusals, rewards, group_advantages(rewards, scale)
-        )
+        return cls(jobs[0].task, list(outcomes), refusals, rewards, list(advantages(rewards)))
 
     @classmethod
     def split(
-        cls, batch: Sequence[Sequence[Job]], outcomes: Sequence[Outcome], version: int, scale: Scale
+        cls,
+        batch: Sequence[Sequence[Job]],
+        outcomes: Sequence[Outcome],
+        version: int,
+        advantages: Advantages,
+        staleness: int = 0,
     ) -> list["Group"]:
         """`outcomes` are those of all the batch's jobs, in order."""
         rest = iter(outcomes)
-        return [cls.of(jobs, list(islice(rest, len(jobs))), version, scale) for jobs in batch]
+        return [
+            cls.of(jobs, list(islice(rest, len(jobs))), version, advantages, staleness)
+            for jobs in batch
+        ]
 
     @property
     def mixed(self) -> bool:
-        """Whether there is anything to learn from it."""
-        return any(self.advantages)
+        return len(set(self.rewards) - {None}) > 1
 
     @property
     def trusted_calls(self) -> list[Call]:
@@ -96,3 +103,19 @@ def reward_mismatches(groups: Sequence[Group]) -> list[str]:
 
 def trusted_calls(groups: Sequence[Group]) -> list[Call]:
     return [call for group in groups for call in group.trusted_calls]
+
+
+def rollout_metrics(groups: Sequence[Group], version: int, overlaps: bool) -> dict[str, float]:
+    outcomes = [outcome for group in groups for outcome in group.outcomes]
+    calls = [call for outcome in outcomes for call in outcome.episode.calls]
+    ages = [version - (call.policy_version or 0) for call in trusted_calls(groups)]
+    return {
+        "reward": fmean(r for group in groups for r in group.rewards if r is not None),
+        "groups": len(groups),
+        "mixed_groups": sum(group.mixed for group in groups),
+        "faults": sum(outcome.fault is not None for outcome in outcomes),
+        "retries": sum(len(outcome.retried) for outcome in outcomes),
+        "reward_mismatches": len(reward_mismatches(groups)),
+        "tokens_sampled": sum(len(call.sampled_ids) for call in calls),
+        **({"staleness": fmean(ages), "staleness_max": max(ages)} if overlaps else {}),
+    }

@@ -6,20 +6,22 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import TypeVar, cast
 
 from pydantic import Field
 
 from patchgym.agents.answer import answer as answer_once
+from patchgym.agents.demonstration import demonstration
 from patchgym.agents.model import Budgets
+from patchgym.chat.template import Chat
 from patchgym.concurrency import cores, map_bounded
 from patchgym.errors import FaultError, faults_as
 from patchgym.protocols import AgentProgram, Sandbox
-from patchgym.records import Grade, Outcome, Submission, Task
+from patchgym.records import Call, Grade, Outcome, Submission, Task
+from patchgym.rewards.scoring import Scorer
 from patchgym.rollout.actors import Actor, Job, RecordedModel
 from patchgym.rollout.attempt import Attempt
-from patchgym.rollout.scoring import Scorer
 from patchgym.rollout.slots import Slots
 from patchgym.rollout.watch import run_agent
 from patchgym.settings import Settings
@@ -75,6 +77,7 @@ class Runner:
         """One outcome for each job, in order. A fault is an outcome too, and stops nothing."""
         attempts = [Attempt(job) for job in jobs]
         grades: dict[object, _SharedGrade] = defaultdict(_SharedGrade)
+        groups: dict[object, list[Attempt]] = {job.group: [] for job in jobs}
         outcomes: dict[str, Outcome] = {}
 
         def conclude(attempt: Attempt) -> None:
@@ -87,17 +90,20 @@ class Runner:
                 await self.retrying(partial(self._play, attempt, actor), attempt.note)
                 if attempt.task.kind != "prompt":
                     await self._grade_once(attempt, grades)
-                    conclude(attempt)
+            if attempt.task.kind == "prompt" or (self.scorer and attempt.episode.calls):
+                groups[attempt.job.group].append(attempt)
+            else:
+                conclude(attempt)
 
         # In deterministic mode, who shares a batch must not depend on who finished first.
         wave = self.width if actor.deterministic else max(len(attempts), 1)
         for start in range(0, len(attempts), wave):
             await map_bounded(complete, attempts[start : start + wave], self.width)
 
-        # A reward function sees a whole group, so prompts end only now.
-        prompts = _prompt_groups(attempts)
-        await map_bounded(self._score, prompts, self.width)
-        for attempt in chain.from_iterable(prompts):
+        # A reward function sees a whole group, so those that have one end only now.
+        in_order = [sorted(group, key=lambda each: each.job.sample) for group in groups.values()]
+        await map_bounded(self._score, in_order, self.width)
+        for attempt in chain.from_iterable(in_order):
             conclude(attempt)
         return [outcomes[job.id] for job in jobs]
 
@@ -150,15 +156,31 @@ class Runner:
                 return await self.bench.grade(attempt.task, submission, waiting)
 
     async def _score(self, group: list[Attempt]) -> None:
-        answered = [attempt for attempt in group if attempt.submission]
-        if not answered:
+        group = [
+            each
+            for each in group
+            if (each.submission if each.task.kind == "prompt" else each.grade)
+        ]
+        if not group:
             return
-        texts = [attempt.submission.text or "" for attempt in group if attempt.submission]
-        episodes = [attempt.episode for attempt in answered]
-        score = partial(self.scorer.score, group[0].task, texts, episodes)
-        grades = await self.retrying(score, *(attempt.note for attempt in answered))
-        for attempt, grade in zip(answered, grades or (), strict=bool(grades)):
+        texts, episodes = [each.completion for each in group], [each.episode for each in group]
+        graded = [each.grade for each in group]
+        score = partial(self.scorer.score, group[0].job.task, texts, episodes, graded)
+        grades = await self.retrying(score, *(each.note for each in group))
+        for attempt, grade in zip_longest(group, grades or ()):
             attempt.grade = grade
+
+    async def demonstrate(self, chat: Chat, task: Task) -> list[Call]:
+        """The calls of an episode that applies the gold patch, or none if the agent cannot."""
+
+        async def once() -> list[Call]:
+            async with self.staged(task) as (staged, sandbox):
+                return await demonstration(self.agent, staged, sandbox, chat, self.budgets)
+
+        faults: list[FaultError] = []
+        if (calls := await self.retrying(once, faults.append)) is None:
+            raise faults[-1]
+        return calls
 
     async def retrying(
         self, work: Callable[[], Awaitable[Result]], *told: Callable[[FaultError], None]
@@ -173,11 +195,3 @@ class Runner:
                 for tell in told:
                     tell(error)
         return None
-
-
-def _prompt_groups(attempts: Sequence[Attempt]) -> list[list[Attempt]]:
-    groups = defaultdict(list)
-    for attempt in attempts:
-        if attempt.task.kind == "prompt":
-            groups[attempt.job.group].append(attempt)
-    return list(groups.values())

@@ -10,9 +10,9 @@ from patchgym.errors import cleaning_up
 from patchgym.models.settings import ModelSettings
 from patchgym.plugins import Choice
 from patchgym.protocols import Sampler
+from patchgym.rewards.scoring import RewardChoice, Scorer
 from patchgym.rollout.actors import SamplerActor
 from patchgym.rollout.runner import RolloutSettings, Runner
-from patchgym.rollout.scoring import RewardChoice, Scorer
 from patchgym.sampling.settings import SamplingSettings
 from patchgym.sandbox.pool import Sandboxes, SandboxSettings
 from patchgym.settings import Settings
@@ -35,7 +35,7 @@ class EpisodeSettings(Settings):
     grader: GraderChoice | None = None
     """The grader. By default, the built-in one for each task's kind."""
     rewards: tuple[RewardChoice, ...] = ()
-    """Reward functions, for plain prompts."""
+    """Reward functions. Their weighted sum is added to the grader's reward, if there is one."""
     sandbox: SandboxSettings = SandboxSettings()
     budgets: Budgets = Budgets()
     sampling: SamplingSettings = SamplingSettings()

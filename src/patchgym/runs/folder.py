@@ -15,7 +15,14 @@ LOGS = ("events", "metrics", "episodes")
 
 Kind = Literal["train", "eval"]
 Commit = dict[str, Mark]
-Row = dict[str, Any]
+LogRecord = dict[str, Any]
+
+# What the runs of release 0.1 do not say of their algorithms.
+_IMPLIED: dict[str, dict[str, Any]] = {
+    "grpo": {"gate": ["success", "mixed_groups", "advantages"]},
+    "ppo": {"gate": ["success", "mixed_steps"], "head": "both"},
+    "reward": {"head": "scalar"},
+}
 
 
 class RunFolder:
@@ -35,7 +42,7 @@ class RunFolder:
     def exists(path: str | Path) -> bool:
         return (Path(path) / "run.json").is_file()
 
-    def events(self, kind: str | None = None) -> list[Row]:
+    def events(self, kind: str | None = None) -> list[LogRecord]:
         """Events of one kind, or all but the folder's own `commit` and `rewound`."""
         rows = self._live("events")
         if kind is None:
@@ -50,14 +57,20 @@ class RunFolder:
             return dict(event["recipe"])
         return self.recipe
 
-    def metric_rows(self) -> list[Row]:
+    def algorithm(self) -> LogRecord:
+        """Its `head` and `gate` conditions, so that no reader has to load it."""
+        started = next(iter(self.events("started")), {})
+        implied = _IMPLIED.get(str(self.recipe.get("algorithm")), {})
+        return {"head": "tokens", "gate": [], **implied, **started}
+
+    def metric_rows(self) -> list[LogRecord]:
         return list(self._live("metrics"))
 
-    def episodes(self, *, outcomes: bool = True) -> list[Row]:
+    def episodes(self, *, outcomes: bool = True) -> list[LogRecord]:
         """Without `outcomes`, only each episode's headline is parsed, which is far quicker."""
         return list(self._live("episodes", outcomes))
 
-    def history(self, log: str, outcomes: bool = True) -> Iterator[Row]:
+    def history(self, log: str, outcomes: bool = True) -> Iterator[LogRecord]:
         """Every record of a log, the void ones too."""
         for number, line in enumerate(chain.lines(self.log_path(log)), 1):
             yield self.parse(log, number, line if outcomes else headline(line))
@@ -76,7 +89,7 @@ class RunFolder:
                     raise self._damaged("events", number) from None
         return numbers
 
-    def parse(self, log: str, number: int, line: bytes) -> Row:
+    def parse(self, log: str, number: int, line: bytes) -> LogRecord:
         try:
             row = json.loads(line)
         except (ValueError, RecursionError):
@@ -99,13 +112,13 @@ class RunFolder:
         except (FileNotFoundError, ValueError):
             raise InputError(f"{path} is missing or damaged; restore it from a copy") from None
 
-    def vouches_for(self, checkpoint: Path, state: Row) -> bool:
+    def vouches_for(self, checkpoint: Path, state: LogRecord) -> bool:
         """Whether this is the state that the checkpoint's event holds, if that holds one."""
         name = checkpoint.relative_to(self.path).as_posix()
         events = [row for row in self.history("events") if row.get("folder") == name]
         return not events or events[-1].get("state", state) == state
 
-    def _live(self, log: str, outcomes: bool = True) -> Iterator[Row]:
+    def _live(self, log: str, outcomes: bool = True) -> Iterator[LogRecord]:
         void = self.void(log)
         return (row for row in self.history(log, outcomes) if row["n"] not in void)
 

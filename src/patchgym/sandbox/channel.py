@@ -39,7 +39,7 @@ class Capture:
 
 
 @dataclass
-class Job:
+class Request:
     out: Capture = field(default_factory=lambda: Capture(0))
     err: Capture = field(default_factory=lambda: Capture(2000))
     status: int = KILLED
@@ -59,7 +59,7 @@ class Channel:
         self._pipes, self._is_running = pipes, is_running
         self._mark = secrets.token_hex(16)
         self._turn = asyncio.Lock()
-        self._job = Job()
+        self._job = Request()
         self._lost: str | None = None
         self.wrecked = False
         self._heard = 0  # bytes
@@ -80,8 +80,13 @@ class Channel:
         self._pipes.write(header.encode() + code + data)
 
     async def call(
-        self, words: Sequence[str], job: Job, timeout_s: float, data: bytes = b"", raw: bytes = b""
-    ) -> Job:
+        self,
+        words: Sequence[str],
+        job: Request,
+        timeout_s: float,
+        data: bytes = b"",
+        raw: bytes = b"",
+    ) -> Request:
         """Send a request that ends in a status. `raw` follows it as it is."""
         async with self._turn:
             await self._settle()  # a job whose caller was cancelled
@@ -94,7 +99,7 @@ class Channel:
             if job.status > 128 and not (self.wrecked or self._lost):
                 # A provider that kills a sandbox may get to the command before the supervisor.
                 await asyncio.sleep(0.1)
-                self._job = Job()
+                self._job = Request()
                 self.send(["say", "done", "0"])
                 await self._settle()
             self.check()

@@ -11,7 +11,7 @@ from typing import Any
 
 from patchgym.errors import FaultError, describe
 from patchgym.protocols import ConnectionHandler
-from patchgym.sandbox.channel import PATIENCE_S, Channel, Job
+from patchgym.sandbox.channel import PATIENCE_S, Channel, Request
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ async def open_relay(channel: Channel, handler: ConnectionHandler) -> AsyncItera
     relay = _Relay(channel, handler)
     channel.on_relay = relay.receive
     try:
-        if (await channel.call(["eval", "hash perl; say done $?"], Job(), PATIENCE_S)).status:
+        if (await channel.call(["eval", "hash perl; say done $?"], Request(), PATIENCE_S)).status:
             raise FaultError("setup", "the relay needs perl; add it to the sandbox's image")
         relay.start()
         either: list[asyncio.Future[Any]] = [relay.port, channel.listener]

@@ -16,7 +16,7 @@ from typing import Self
 from patchgym.errors import FaultError
 from patchgym.protocols import ConnectionHandler
 from patchgym.records import Lease, ProcessResult, SandboxSpec, ShellResult
-from patchgym.sandbox.channel import PATIENCE_S, Capture, Channel, Job, encode
+from patchgym.sandbox.channel import PATIENCE_S, Capture, Channel, Request, encode
 from patchgym.sandbox.outside import Outside
 from patchgym.sandbox.pipes import Pipes
 from patchgym.sandbox.relay import open_relay
@@ -87,7 +87,7 @@ class Session:
     async def run(self, command: str, *, timeout_s: float | None = None) -> ShellResult:
         half = self._limits.output_bytes // 2
         job = await self._call(
-            ["start_command"], Job(Capture(half, half)), timeout_s, encode(command)
+            ["start_command"], Request(Capture(half, half)), timeout_s, encode(command)
         )
         return ShellResult(job.status, job.out.text(), job.timed_out)
 
@@ -102,7 +102,7 @@ class Session:
     ) -> ProcessResult:
         size = MAX_BYTES if max_bytes is None else max_bytes
         words = ["start_job", "program", *_assignments(env or {}), "--", *argv]
-        job = await self._call(words, Job(Capture(size), Capture(size)), timeout_s, stdin)
+        job = await self._call(words, Request(Capture(size), Capture(size)), timeout_s, stdin)
         truncated = bool(job.out.dropped or job.err.dropped)
         status = job.lost_output or job.status
         return ProcessResult(
@@ -120,7 +120,7 @@ class Session:
         await self._on_file("write_file", path, 0, data)
 
     async def stop_processes(self) -> None:
-        await self._call(["eval", "sweep; say done 0"], Job(), PATIENCE_S)
+        await self._call(["eval", "sweep; say done 0"], Request(), PATIENCE_S)
 
     def relay(self, handler: ConnectionHandler) -> AbstractAsyncContextManager[int]:
         return open_relay(self._channel, handler)
@@ -129,14 +129,14 @@ class Session:
         """End this long from now, and not before."""
         self._channel.send(["renew", str(math.ceil(ttl_s))])
 
-    async def _on_file(self, function: str, path: str, size: int, data: bytes = b"") -> Job:
+    async def _on_file(self, function: str, path: str, size: int, data: bytes = b"") -> Request:
         """Killed, it is tried again. If that goes on with the agent's processes gone, a fault."""
         words = ["start_job", function, self._absolute(path), str(size + 1)]
         timeout_s = max(self._limits.command_s, PATIENCE_S)
         for tries in range(2 * TRIES):
             if tries == TRIES:
                 await self.stop_processes()
-            job = await self._call(words, Job(Capture(size)), timeout_s, data)
+            job = await self._call(words, Request(Capture(size)), timeout_s, data)
             job.status = job.status or job.lost_output
             if not was_killed(job.status) or job.timed_out or self._channel.wrecked:
                 _raise_for_file(job, path)
@@ -144,8 +144,8 @@ class Session:
         raise FaultError("transport", f"something outside keeps killing the transfer of {path}")
 
     async def _call(
-        self, words: Sequence[str], job: Job, timeout_s: float | None, data: bytes = b""
-    ) -> Job:
+        self, words: Sequence[str], job: Request, timeout_s: float | None, data: bytes = b""
+    ) -> Request:
         seconds = self._limits.command_s if timeout_s is None else timeout_s
         return await self._channel.call(words, job, seconds, data)
 
@@ -165,7 +165,7 @@ class Session:
                 tar.kill()
         if tar.returncode == 0:
             words = ["unpack", path, str(len(archive))]
-            job = await self._channel.call(words, Job(), 10 * PATIENCE_S, raw=archive)
+            job = await self._channel.call(words, Request(), 10 * PATIENCE_S, raw=archive)
             if job.status == 0:
                 return
             errors = bytes(job.err.head)
@@ -177,7 +177,7 @@ def _assignments(variables: Mapping[str, str]) -> list[str]:
     return [f"{name}={value}" for name, value in variables.items()]
 
 
-def _raise_for_file(job: Job, path: str) -> None:
+def _raise_for_file(job: Request, path: str) -> None:
     if job.status == errno.EINVAL:
         raise OSError(errno.EINVAL, "Not a regular file", path)
     if job.status in (errno.ENOENT, errno.EISDIR, errno.EACCES):

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from patchgym.errors import FaultError, InputError, faults_as
+from patchgym.grading import trees
+from patchgym.grading.patches import apply_patch, parse_patch
+from patchgym.grading.repair import RepairGrader
 from patchgym.protocols import Sandbox
 from patchgym.records import Grade, Submission, Task
 from patchgym.sandbox.session import was_killed
@@ -59,7 +62,8 @@ async def _check(task: Task, bench: Workbench, repeats: int) -> Control:
 
 
 async def _grade_solution(task: Task, bench: Workbench) -> Grade:
-    if task.fix:
+    # Any other grader may stage and freeze in its own way, so the fix takes the agent's.
+    if task.fix and type(bench.grader_for(task)) is RepairGrader:
         return await bench.grade(task, Submission(patch=task.fix))
     return await _grade_episode(task, bench, solve=True)
 
@@ -67,9 +71,18 @@ async def _grade_solution(task: Task, bench: Workbench) -> Grade:
 async def _grade_episode(task: Task, bench: Workbench, *, solve: bool) -> Grade:
     """The way of a real episode, with the solution's script, or nobody, as the agent."""
     async with bench.staged(task) as (staged, sandbox):
-        answer = await _solve(task, sandbox) if solve else None
+        answer = await (_fix if task.fix else _solve)(task, sandbox) if solve else None
         submission = await bench.freeze(staged, sandbox, answer)
     return await bench.grade(staged, submission)
+
+
+async def _fix(task: Task, sandbox: Sandbox) -> None:
+    with faults_as("setup"):
+        files = parse_patch(task.fix)
+        before = {
+            file.old_path: await sandbox.read(file.old_path) for file in files if file.old_path
+        }
+        await trees.set_up(sandbox, *trees.delivery(apply_patch(files, before)))
 
 
 async def _solve(task: Task, sandbox: Sandbox) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from patchgym.runs import chain
-from patchgym.runs.folder import LOGS, Row, RunFolder, headline
+from patchgym.runs.folder import LOGS, LogRecord, RunFolder, headline
 
 COLUMNS = (
     "n", "id", "task_id", "repo", "bug_kind", "phase", "step", "stage", "sample", "reward",
@@ -62,7 +62,7 @@ class Feed:
         return map(_readable, self.run.history("episodes"))
 
 
-def _readable(row: Row) -> dict[str, Any]:
+def _readable(row: LogRecord) -> dict[str, Any]:
     outcome = row["outcome"]
     grade, submission = outcome["grade"] or {}, outcome["submission"] or {}
     counts: Counter[str] = Counter()

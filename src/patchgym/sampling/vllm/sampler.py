@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path
 
 from patchgym.errors import FaultError, InputError, faults_as
+from patchgym.models.locating import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate_model
 from patchgym.models.settings import ModelSettings
-from patchgym.models.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, resolve_source
 from patchgym.protocols import Weights
 from patchgym.records import Finish, Sample, SampleRequest
 from patchgym.sampling.gate import Gate
@@ -59,7 +59,7 @@ class VllmSampler:
             for replica in self.replicas:
                 await replica.wait_until_up()
             await self._everywhere(self._prepare)
-            adapter = resolve_source(self.model).adapter
+            adapter = locate_model(self.model).adapter
             await self._publish(0, partial(_copy_adapter, adapter) if adapter else None, None)
         except BaseException:
             await self.close()

@@ -14,8 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from patchgym.errors import InputError, PatchgymError, install_command
+from patchgym.models.locating import ADAPTER_CONFIG, locate_model
 from patchgym.models.settings import ModelSettings
-from patchgym.models.sources import ADAPTER_CONFIG, resolve_source
 from patchgym.sampling.vllm.settings import VllmSettings
 from patchgym.sandbox.variables import allowed
 
@@ -123,11 +123,11 @@ class Server:
 
 
 def needs_lora(model: ModelSettings) -> bool:
-    return model.lora.enabled or resolve_source(model).adapter is not None
+    return model.lora.enabled or locate_model(model).adapter is not None
 
 
 def arguments(settings: VllmSettings, model: ModelSettings) -> list[str]:
-    source, on_gpu = resolve_source(model), model.device != "cpu"
+    source, on_gpu = locate_model(model), model.device != "cpu"
     tunable = {
         "max-model-len": settings.context,
         "gpu-memory-utilization": on_gpu

@@ -16,9 +16,9 @@ from pydantic_core import PydanticSerializationError
 
 from patchgym import __version__
 from patchgym.concurrency import cores, map_bounded
+from patchgym.data import DataRow, data_files, read_file
 from patchgym.errors import FaultError, InputError
 from patchgym.records import Environment, Task, derive_seed
-from patchgym.rows import Row, data_files, read_file
 from patchgym.settings import explain
 from patchgym.tasks import requirements, sources
 from patchgym.tasks.importing import folders
@@ -190,7 +190,7 @@ class _Reading:
         self._inputs.append({"path": str(folder), "sha256": folders.digest_of(files)})
         return folders.task_from_folder(name, files)
 
-    def _from_row(self, row: Row) -> Task:
+    def _from_row(self, row: DataRow) -> Task:
         if row.fields is None:
             raise Skip("unreadable", str(row.problem))
         swe = SweRow(row.fields)

@@ -1,0 +1,1 @@
+"""One file for each algorithm. None imports torch until it computes."""

@@ -1,0 +1,1 @@
+"""The recipe, its flat front for Python, and the checks before a run."""

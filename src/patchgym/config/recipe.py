@@ -1,0 +1,256 @@
+"""The recipe: everything that defines a run, checked before anything loads."""
+
+import logging
+import math
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+
+from patchgym import plugins
+from patchgym.algorithms.base import Algorithm, TrainSettings
+from patchgym.algorithms.dpo import DpoSettings
+from patchgym.algorithms.grpo import GrpoSettings
+from patchgym.algorithms.ppo import PpoSettings
+from patchgym.config.recipe_file import read_tables
+from patchgym.data.tasks import DataSettings
+from patchgym.errors import InputError
+from patchgym.learner.settings import LearnerSettings, OptimizerSettings
+from patchgym.models.settings import ModelSettings
+from patchgym.overrides import Overrides, apply_overrides
+from patchgym.plugins import Choice
+from patchgym.records import Hint, Split
+from patchgym.rollout.setup import EpisodeSettings, SamplerChoice
+from patchgym.runs.folder import RunFolder
+from patchgym.runs.sinks import LoggingSettings
+from patchgym.settings import Settings, plain_key, suggest
+from patchgym.tasks.selection import Selection
+from patchgym.tasks.store import TaskFile
+
+log = logging.getLogger(__name__)
+
+_any_case = BeforeValidator(lambda name: name if ":" in str(name) else str(name).lower())
+
+
+class TaskSettings(Settings):
+    path: str | None = None
+    """A tasks file, from `tasks make` or `tasks import`."""
+    hint: Hint | None = None
+    """How much of the bug's location the agent is told. By default, each task's own level."""
+    require_controls: bool = False
+    """Run every task's controls before the first step, and refuse to train if any fails."""
+    allow_changed_environments: bool = False
+    """Resume even if an environment or image is not the one that the run started with."""
+
+
+class TaskSamplerChoice(Choice):
+    name: str = "shuffled"
+    """`shuffled`, or a plugin."""
+
+
+class WarmStartSettings(Settings):
+    steps: int = Field(0, ge=0)
+    """Steps of SFT on the gold patches, before RL."""
+    batch_size: int = Field(8, ge=1)
+    """Tasks in a step."""
+    optimizer: OptimizerSettings = OptimizerSettings(learning_rate=1e-4)
+
+
+class EvalSettings(Settings):
+    split: Split | None = None
+    """The held-out tasks. By default `validation`, or `test` in a file that has no other."""
+    every: int | None = Field(None, ge=1)
+    """Steps between evaluations. There is one at the start and one at the end in any case."""
+    limit: int | None = Field(None, ge=0)
+    """Score only this many tasks, always the same ones. 0 turns evaluation off."""
+    samples: int = Field(1, ge=1)
+    """Episodes for each task."""
+    temperature: float | None = Field(None, ge=0)
+    """By default that of training. 0 is greedy."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Nucleus sampling, which is harmless here."""
+
+
+class ClusterSettings(Settings):
+    ray: str | None = None
+    """The address of a running Ray cluster, or `auto`. Unset, processes come from torchrun."""
+    nodes: int = Field(1, ge=1)
+    """Machines that train, this one among them."""
+    ranks_per_node: int = Field(1, ge=1)
+    """Devices on each machine."""
+    sampler_nodes: int = Field(0, ge=0)
+    """Further machines that only sample. With 0, those that train also sample."""
+    episode_workers: int = Field(0, ge=0)
+    """Processes that run agents and gradings. With 0, this process does."""
+    env: tuple[str, ...] = ("PATCHGYM_",)
+    """Variables that workers get: names, and prefixes that end in `_` or `*`."""
+
+    @model_validator(mode="after")
+    def _needs_ray(self) -> Self:
+        if not self.ray and self.model_dump(exclude_defaults=True).keys() - {"ray"}:
+            raise ValueError('these settings are for Ray; add ray = "auto", or remove them')
+        return self
+
+
+class Recipe(EpisodeSettings):
+    model_config = ConfigDict(extra="allow")  # an algorithm may have a table of its own
+
+    algorithm: Annotated[str, _any_case] = "grpo"
+    """`grpo`, `ppo`, `sft`, `dpo`, `reward`, or a plugin."""
+    seed: int = 0
+    """Every random choice derives from it."""
+    deterministic: bool = False
+    """Sample in sorted rounds, so that a resumed run is bit for bit the uninterrupted one."""
+    model: ModelSettings = ModelSettings()
+    tasks: TaskSettings = TaskSettings()
+    data: DataSettings = DataSettings()
+    train: TrainSettings = TrainSettings()
+    warm_start: WarmStartSettings = WarmStartSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    grpo: GrpoSettings = GrpoSettings()
+    dpo: DpoSettings = DpoSettings()
+    ppo: PpoSettings = PpoSettings()
+    learner: LearnerSettings = LearnerSettings()
+    sampler: SamplerChoice = SamplerChoice()
+    """What draws the tokens."""
+    eval: EvalSettings = EvalSettings()
+    cluster: ClusterSettings = ClusterSettings()
+    logging: LoggingSettings = LoggingSettings()
+    task_sampler: TaskSamplerChoice = TaskSamplerChoice()
+    """What draws the tasks."""
+
+    def build_algorithm(self) -> Algorithm:
+        """It may load a plugin, so never ask it of a recipe that is read from a run folder."""
+        kind = algorithm_named(self.algorithm)
+        tables = {plain_key(key): value for key, value in self}
+        table = tables.get(kind.table, {})
+        table = table.model_dump(exclude_unset=True) if isinstance(table, Settings) else table
+        return kind(kind.Settings.check(table, kind.table), self.train)
+
+    @property
+    def is_rl(self) -> bool:
+        return algorithm_named(self.algorithm).takes == "rollouts"
+
+    @property
+    def has_episodes(self) -> bool:
+        return self.is_rl or bool(self.tasks.path)
+
+    def training_tasks(self, tasks: TaskFile) -> Selection:
+        return Selection.of(tasks, "train", hint=self.tasks.hint)
+
+    def held_out_tasks(self, tasks: TaskFile) -> Selection:
+        splits = [self.eval.split] if self.eval.split else ["validation", "test"]
+        return Selection.of(tasks, *splits, hint=self.tasks.hint).evenly(self.eval.limit)
+
+    def steps_on(self, tasks: TaskFile) -> int:
+        if self.train.steps is not None:
+            return self.train.steps
+        return math.ceil(
+            self.train.epochs * len(self.training_tasks(tasks)) / self.train.batch_size
+        )
+
+    @property
+    def gap_limit(self) -> float:
+        return self.train.max_logprob_gap or (0.01 if self.model.dtype == "float32" else 0.25)
+
+    def with_model(self, **changes: Any) -> Self:
+        return self.model_copy(update={"model": self.model.model_copy(update=changes)})
+
+    @classmethod
+    def stored_in(cls, folder: RunFolder, *, first: bool = False) -> Self:
+        """The run's latest recipe, or the one that it began with."""
+        if folder.kind != "train":
+            raise InputError(f"{folder.path} holds an evaluation; name a training run")
+        return cls.check(folder.recipe if first else folder.latest_recipe(), str(folder.path))
+
+    def _refuse_what_cannot_be_honoured(self) -> None:
+        algorithm, name, rl = self.build_algorithm(), self.algorithm, self.is_rl
+        for key in self.model_extra or ():
+            if plain_key(key) != algorithm.table:
+                known = {*type(self).model_fields, algorithm.table} - {""}
+                raise ValueError(f"unknown key {key!r}; {suggest(key, known)}")
+        for table in {"grpo", "dpo", "ppo"} - {algorithm.table}:
+            if getattr(self, table).model_dump(exclude_defaults=True):
+                log.warning("[%s] has no effect, because the algorithm is %s", table, name)
+        if self.tasks.path and self.data.source:
+            raise ValueError("tasks.path and data are both set; remove one")
+        if not (self.data.source or (self.tasks.path and algorithm.takes != "pairs")):
+            either = "" if algorithm.takes == "pairs" else "tasks.path to a tasks file, or "
+            raise ValueError(f"{name} has nothing to train on; set {either}data.path to a dataset")
+        if rl and self.data.source and not self.rewards:
+            raise ValueError('prompts need a reward; add [[rewards]] with, say, name = "accuracy"')
+        if self.rewards and not self.has_episodes:
+            raise ValueError(f"rewards: {name} uses none; remove them")
+        if self.warm_start.steps and not self.tasks.path:
+            raise ValueError("warm_start learns from tasks' fixes; for data, run sft first")
+        if self.deterministic and self.cluster.ray:
+            raise ValueError("deterministic: Ray does not keep the order of calls; remove one")
+        algorithm.check()
+        if self.deterministic and self.train.max_staleness:
+            raise ValueError(
+                "deterministic: with train.max_staleness, timing decides which version samples "
+                "a call; remove one"
+            )
+        if rl and self.sampling.top_p < 1:
+            raise ValueError(
+                "sampling.top_p: the trainer cannot see which tokens the sampler cut off, so the "
+                "RL ratio would be biased. Remove it; eval.top_p is harmless"
+            )
+        if rl and self.sampling.temperature == 0:
+            raise ValueError(
+                "sampling.temperature: RL learns from variety, so set it above 0; "
+                "eval.temperature may be 0"
+            )
+        if self.model.lora.dropout and not algorithm.allows_dropout:
+            raise ValueError(
+                f"model.lora.dropout: {name} compares log-probs of two passes, and "
+                "dropout would bias their ratio. Remove it"
+            )
+
+    @classmethod
+    def ready(cls, tables: object, where: str) -> Self:
+        """Checked as a whole, and with every part that it names found, though not started."""
+        recipe = cls.check(tables, where)
+        try:
+            recipe._refuse_what_cannot_be_honoured()
+            recipe._check_plugins()
+        except (ValueError, InputError) as error:
+            raise InputError(f"{where}: {error}") from error
+        return recipe
+
+    def _check_plugins(self) -> None:
+        named: list[tuple[plugins.Kind, Choice | None]] = [
+            ("agent", self.agent),
+            ("grader", self.grader),
+            ("sandbox", self.sandbox),
+            ("sampler", self.sampler),
+            ("task_sampler", self.task_sampler),
+            *(("reward", reward) for reward in self.rewards if reward.function is None),
+        ]
+        for kind, choice in named:
+            if choice:
+                plugins.settings_of(kind, choice)
+        if self.model.family:
+            plugins.find("family", self.model.family)
+        sampler = plugins.settings_of("sampler", self.sampler)
+        if self.train.max_staleness and getattr(sampler, "sleeps", False):
+            raise InputError(
+                "train.max_staleness: a colocated sampler sleeps during each update, so no episode "
+                "could go on. Give it devices of its own with sampler.devices or sampler.urls; "
+                "on cluster.sampler_nodes, set sampler.colocated = false"
+            )
+
+
+def algorithm_named(name: str) -> type[Algorithm]:
+    found = plugins.find("algorithm", name)
+    if not (isinstance(found, type) and issubclass(found, Algorithm) and hasattr(found, "takes")):
+        raise InputError(
+            f"{name} is no algorithm; name a subclass of patchgym.Grpo, or one of "
+            "patchgym.Algorithm that says what it `takes`"
+        )
+    return found
+
+
+def load_recipe(path: str | Path, overrides: Overrides = None) -> Recipe:
+    """Read a TOML recipe. Its relative paths start at its own folder, or else at the current."""
+    return Recipe.ready(apply_overrides(read_tables(Path(path)), overrides), str(path))

@@ -1,0 +1,1 @@
+"""Where the work runs: ranks under torchrun, and Ray."""

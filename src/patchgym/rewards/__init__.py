@@ -1,0 +1,1 @@
+"""Reward functions, their sum, and advantages."""

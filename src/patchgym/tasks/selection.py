@@ -1,0 +1,52 @@
+"""Some of a file's tasks, read only when they are used."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from patchgym.records import Hint, Task, derive_seed
+from patchgym.tasks.store import Entry, TaskFile
+
+
+@dataclass(frozen=True)
+class Selection(Sequence[Task]):
+    tasks: Sequence[Task]
+    entries: Sequence[Entry | Task]
+    positions: list[int]
+    hint: Hint | None
+    """In place of each task's own."""
+
+    @classmethod
+    def of(cls, tasks: Sequence[Task], *splits: str, hint: Hint | None = None) -> Self:
+        """The first of these splits that has tasks. `all` is the whole file."""
+        entries: Sequence[Entry | Task] = tasks.entries if isinstance(tasks, TaskFile) else tasks
+        present = {"all", *(entry.split for entry in entries)}
+        split = next((split for split in splits if split in present), None)
+        positions = [at for at, entry in enumerate(entries) if split in ("all", entry.split)]
+        return cls(tasks, entries, positions, hint)
+
+    def evenly(self, limit: int | None) -> Self:
+        """At most this many, and always the same ones."""
+        drawn = sorted(self.positions, key=lambda at: derive_seed(self.entries[at].id))
+        return replace(self, positions=sorted(drawn[:limit]))
+
+    def of_kind(self, *kinds: str) -> Self:
+        return replace(
+            self, positions=[at for at in self.positions if self.entries[at].kind in kinds]
+        )
+
+    def hints(self) -> str | None:
+        """The hint level to print beside results. None where there is no bug to hint at."""
+        repairs = self.of_kind("repair")
+        spread = repairs[:: math.ceil(len(repairs) / 200) or 1]  # a large file is not read whole
+        return ", ".join(sorted({task.hint for task in spread})) or None
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return replace(self, positions=self.positions[index])
+        task = self.tasks[self.positions[index]]
+        return task.model_copy(update={"hint": self.hint}) if self.hint else task

@@ -1,1 +1,0 @@
-"""The training loops, their recipes and their checkpoints."""

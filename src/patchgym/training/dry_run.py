@@ -1,0 +1,102 @@
+"""What `train --dry-run` says: the recipe as it was understood, and the memory that it needs."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from patchgym import plugins
+from patchgym.config.recipe import Recipe
+from patchgym.distributed.cluster import ranks_of
+from patchgym.errors import InputError
+from patchgym.models.locating import locate_model
+from patchgym.models.memory import estimate_memory
+from patchgym.models.settings import ModelSettings
+from patchgym.training.display import summary
+
+_DATA_SUFFIXES = (".json", ".jsonl", ".csv", ".parquet")
+
+
+def plan(recipe: Recipe, out: Path | None) -> tuple[dict[str, Any], str]:
+    """As data, and as text. It needs no GPU, and downloads nothing."""
+    _check_paths(recipe)
+    mesh, ranks = recipe.learner.mesh, ranks_of(recipe)
+    if ranks == 1 and not recipe.cluster.ray:  # torchrun will start as many as the mesh needs
+        ranks = mesh.replicate * (mesh.shard or 1)
+    replicate, shard = mesh.shape(ranks)
+    context = recipe.budgets.context if recipe.tasks.path else recipe.data.max_length
+    estimate = estimate_memory(
+        recipe.model,
+        recipe.learner,
+        context,
+        ranks,
+        reference=recipe.build_algorithm().needs_reference,
+    )
+    lines = [summary(recipe, out or "not chosen", recipe.train.steps)]
+    if ranks > 1:
+        launcher = "Ray" if recipe.cluster.ray else "torchrun"
+        lines.append(f"ranks      {replicate} x {shard} (replicate x shard), started by {launcher}")
+    if estimate:
+        lines.append(f"memory     {estimate}, for calls of {context} tokens")
+    else:
+        lines.append("memory     not estimated: the model's config is not on this machine")
+    notes = list(_notes(recipe))
+    lines += [f"note       {note}" for note in notes]
+    result = {
+        "steps": recipe.train.steps,
+        "policy_digest": None,
+        "memory_bytes": estimate.total if estimate else None,
+        "notes": notes,
+        "recipe": recipe.model_dump(mode="json"),
+    }
+    return result, "\n".join([*lines, "The recipe is valid."])
+
+
+def _check_paths(recipe: Recipe) -> None:
+    """Refuse a path that the run would refuse. For its tasks and data, see `_notes`."""
+    locate_model(recipe.model)
+    if (template := recipe.chat.template) and not os.path.isfile(template):
+        raise InputError(f"chat.template: there is no file at {template}; name a Jinja file")
+    if not recipe.has_episodes:
+        return
+    if recipe.agent.name.lower() in plugins.BUILT_IN["agent"]:
+        plugins.build("agent", recipe.agent)  # it looks for its program and its mounts
+    for reward in recipe.rewards:
+        if reward.function is None and reward.name.lower() == "model":
+            path = getattr(plugins.settings_of("reward", reward), "path", None)
+            locate_model(ModelSettings.check({"name": path}, "reward 'model'"))
+    sampler = plugins.settings_of("sampler", recipe.sampler)
+    if recipe.sampler.name.lower() == "vllm" and not recipe.cluster.sampler_nodes:
+        if (folder := getattr(sampler, "folder", None)) and not os.path.isdir(folder):
+            raise InputError(f"sampler.folder: {folder} is not a folder; make it, or name another")
+        if (python := getattr(sampler, "python", None)) and not shutil.which(
+            os.path.expanduser(python)
+        ):
+            raise InputError(f"sampler.python: {python} is no program; name an interpreter")
+
+
+def _notes(recipe: Recipe) -> Iterator[str]:
+    """What may stop the run. None is refused: the file may come, and the calls may be short."""
+    for path in _data_paths(recipe):
+        if not os.path.exists(path):
+            yield f"{path} does not exist yet"
+    longest = recipe.budgets.context
+    if not recipe.tasks.path:  # data.max_length bounds only the prompt
+        longest = min(longest, recipe.data.max_length + recipe.sampling.max_tokens)
+    sampler = plugins.settings_of("sampler", recipe.sampler) if recipe.has_episodes else None
+    for key in ("context", "cache_tokens"):
+        if (room := getattr(sampler, key, None)) and room < longest:
+            yield (
+                f"a call over sampler.{key}, {room}, will stop the run, and calls may have "
+                f"{longest} tokens. Raise it, or lower budgets.context"
+            )
+
+
+def _data_paths(recipe: Recipe) -> Iterator[str]:
+    """Those that cannot be the name of a dataset on the hub."""
+    if recipe.tasks.path:
+        yield recipe.tasks.path
+    for name in filter(None, (recipe.data.path, recipe.data.eval_path)):
+        if name.startswith(("/", "./", "../")) or name.lower().endswith(_DATA_SUFFIXES):
+            yield name

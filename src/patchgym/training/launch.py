@@ -1,0 +1,205 @@
+"""Opens everything that a recipe names, in one visible order, and hands it to the loop."""
+
+import asyncio
+import logging
+import shutil
+from contextlib import AsyncExitStack, ExitStack
+from pathlib import Path
+from typing import Any
+
+from patchgym.config.preflight import preflight
+from patchgym.config.recipe import Recipe
+from patchgym.distributed.cluster import open_cluster
+from patchgym.distributed.ranks import follow, is_follower, open_learner, rank_count
+from patchgym.errors import FaultError, InputError, describe, is_out_of_memory
+from patchgym.evaluation.lineage import model_fingerprint
+from patchgym.files import replacing, same_cause, writing
+from patchgym.models.hardware import apply_hardware, resolve_hardware
+from patchgym.rollout.setup import load_chat, open_actor, open_runner
+from patchgym.runs.folder import RunFolder, as_commit
+from patchgym.runs.scratch import scratch_folder
+from patchgym.runs.sinks import Sinks
+from patchgym.runs.writer import RunWriter, check_free
+from patchgym.stopping import run_to_end
+from patchgym.tasks.batch import prepare_repositories
+from patchgym.tasks.selection import Selection
+from patchgym.tasks.store import TaskFile
+from patchgym.training import checkpoints
+from patchgym.training.display import Display, summary
+from patchgym.training.inputs import open_tasks
+from patchgym.training.loop import Loop
+from patchgym.training.resume import (
+    as_stored,
+    refuse_changes,
+    refuse_lost_steps,
+    refuse_other_environments,
+    warn_of_idle_changes,
+)
+from patchgym.training.run import Run, TrainResult
+from patchgym.training.weight_sync import WeightSync
+
+log = logging.getLogger(__name__)
+
+
+def train_recipe(recipe: Recipe, out: str | Path, *, resume: bool = False) -> TrainResult:
+    """Train into the run folder `out`. With `resume`, go on with the run there, if there is one.
+
+    Under torchrun, rank 0 runs the loop. The other ranks work for it here, and then exit.
+    """
+    if is_follower():
+        follow()
+        raise SystemExit
+    try:
+        return run_to_end(_train(recipe, Path(out), resume))
+    except Exception as error:
+        if not isinstance(error, InputError) and (remedy := _remedy_for(error)):
+            error.add_note(remedy)
+        raise
+
+
+async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
+    async with AsyncExitStack() as stack:
+        if Path(recipe.model.name).is_dir():  # so that the run still names it from elsewhere
+            recipe = recipe.with_model(name=str(Path(recipe.model.name).resolve()))
+        folder, saved, commit, state = None, None, None, checkpoints.State()
+        if resume and RunFolder.exists(out):
+            folder = stack.enter_context(RunWriter(out))
+            recipe = as_stored(recipe, folder)
+        else:
+            check_free(out)
+        cluster = await stack.enter_async_context(open_cluster(recipe))  # it chooses the devices
+        recipe = recipe.model_copy(update={"model": resolve_hardware(recipe.model)})
+        apply_hardware(recipe.model, recipe.deterministic)
+
+        chat = load_chat(recipe.model, recipe.chat)
+        until_stored = stack.enter_context(ExitStack())
+        scratch = until_stored.enter_context(scratch_folder())
+        tasks = _stored_tasks(recipe, folder) or open_tasks(recipe, chat, scratch)
+        if not folder:
+            _refuse_other_tasks(out / "tasks.jsonl", tasks)
+        hint = Selection.of(tasks, "all", hint=recipe.tasks.hint).hints()
+        steps = recipe.steps_on(tasks)
+        _announce(recipe, out, steps, hint)
+        facts: dict[str, Any] = {
+            "algorithm": recipe.algorithm,
+            "model": recipe.model.name,
+            "model_fingerprint": model_fingerprint(recipe.model),
+            "tasks_digest": tasks.digest,
+            "source_tasks": tasks.manifest.get("source_tasks", []),
+            "hint": hint,
+        }
+        if folder:
+            refuse_changes(folder, facts)
+            if newest := checkpoints.newest(folder):
+                saved, state, commit = newest[0], newest[1].state, as_commit(newest[1].commit)
+            refuse_lost_steps(folder, steps, state.step)
+            finished = state.step == steps and checkpoints.is_final(folder, state)
+            if finished and rank_count() == 1:  # others await orders
+                warn_of_idle_changes(folder, recipe)
+                return TrainResult.of(folder, state, hint)
+
+        runner, actor = None, None
+        if recipe.has_episodes:
+            runner = cluster.spread(await stack.enter_async_context(open_runner(recipe)), recipe)
+            environments = await prepare_repositories(tasks, runner.bench)
+            facts |= {"agent": recipe.agent.name, "environments": environments}
+            if folder and not recipe.tasks.allow_changed_environments:
+                refuse_other_environments(folder, facts["environments"])
+            await preflight(recipe, tasks, runner, chat)
+        if recipe.is_rl or (runner and recipe.held_out_tasks(tasks)):
+            actor = await stack.enter_async_context(
+                open_actor(recipe.model, cluster.sampler(recipe), recipe, recipe.deterministic)
+            )
+        learner = stack.enter_context(
+            open_learner(
+                recipe.model,
+                recipe.learner,
+                seed=recipe.seed,
+                head=recipe.build_algorithm().head,
+                watch=cluster.check_ranks,
+            )
+        )
+
+        # Last, so that a run which cannot start leaves no folder in the way of the next try.
+        stored = recipe.model_dump(mode="json")
+        folder = folder or stack.enter_context(RunWriter.create(out, stored))
+        folder.rewind(commit)
+        if saved is None:
+            _store_tasks(tasks, folder)
+        until_stored.close()
+        sinks = Sinks(recipe.logging, folder, stored)
+        stack.callback(sinks.close)
+
+        run = Run(recipe, folder, learner, sinks, Display(hint), state)
+        run.start(saved, **facts)
+        try:
+            sync = WeightSync(actor, learner, recipe.gap_limit) if actor else None
+            await Loop(run, chat, runner, sync).train()
+        except (asyncio.CancelledError, Exception) as error:
+            _keep_finished_steps(run, error)
+            raise
+        run.finish()
+        if recipe.is_rl and state.step and state.policy_version == bool(state.warm_steps):
+            log.warning(
+                "no step of RL changed the weights. Where all rewards of a group are equal, "
+                "there is nothing to learn; see what the model answers with `patchgym view %s`",
+                out,
+            )
+        return TrainResult.of(folder, state, hint)
+
+
+def _announce(recipe: Recipe, out: Path, steps: int, hint: str | None) -> None:
+    log.info("%s", summary(recipe, out, steps, hint))
+    if (warm_up := recipe.optimizer.warmup_steps) > steps * recipe.train.updates > 0:
+        log.warning(
+            "the run ends after %d steps, within its warm-up of %d, so it never reaches its "
+            "learning rate; lower warmup_steps",
+            steps,
+            warm_up,
+        )
+
+
+def _remedy_for(error: Exception) -> str | None:
+    """Causes are told by their words: those of ranks and samplers arrive as text."""
+    if is_out_of_memory(error):
+        return (
+            "Memory ran out. Lower learner.micro_batch_tokens, sampler.cache_tokens, "
+            "sampler.max_calls or budgets.context, or set model.gradient_checkpointing = true; "
+            "--resume accepts these changes. A smaller model needs a new run"
+        )
+    if "not finite" in str(error):
+        return (
+            "The numbers have overflowed. Delete the newest checkpoint, whose weights may be the "
+            "cause, and add --resume with a lower optimizer.learning_rate or a wider model.dtype"
+        )
+    if isinstance(error, FaultError) and error.stage == "sampler":
+        return "Check that the sampler runs and can be reached, then add --resume"
+    return None
+
+
+def _keep_finished_steps(run: Run, first: BaseException) -> None:
+    try:
+        run.stop("interrupted" if isinstance(first, asyncio.CancelledError) else describe(first))
+    except Exception as second:
+        if not same_cause(first, second):
+            first.add_note(f"the last checkpoint also failed: {describe(second)}")
+    log.info("stopped; %s is kept up to step %d, for --resume", run.folder.path, run.saved_step)
+
+
+def _stored_tasks(recipe: Recipe, folder: RunFolder | None) -> TaskFile | None:
+    """The run's own copy serves a resume when the original is gone."""
+    original = recipe.tasks.path
+    if folder and original and not Path(original).exists() and folder.tasks_path.exists():
+        return TaskFile(folder.tasks_path)
+    return None
+
+
+def _refuse_other_tasks(place: Path, tasks: TaskFile) -> None:
+    if place.exists() and TaskFile(place).digest != tasks.digest:
+        raise InputError(f"the run would replace {place}, which holds other tasks; change --out")
+
+
+def _store_tasks(tasks: TaskFile, folder: RunFolder) -> None:
+    if tasks.path.resolve() != folder.tasks_path.resolve():
+        with writing(folder.tasks_path), replacing(folder.tasks_path) as draft:
+            shutil.copyfile(tasks.path, draft)

@@ -1,0 +1,265 @@
+"""A run in progress: the learner, where the run stands, and its records."""
+
+import logging
+import shutil
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from patchgym import plugins
+from patchgym.config.recipe import Recipe
+from patchgym.errors import InputError
+from patchgym.files import replacing, writing
+from patchgym.learner.learner import Learner
+from patchgym.records import Outcome, Task, derive_seed
+from patchgym.rollout.groups import Group, reward_mismatches, rollout_metrics
+from patchgym.runs.folder import RunFolder, file_digests
+from patchgym.runs.sinks import Sinks
+from patchgym.runs.writer import RunWriter
+from patchgym.tasks.store import TaskFile
+from patchgym.training import checkpoints
+from patchgym.training.batches import Batch
+from patchgym.training.checkpoints import State
+from patchgym.training.display import Display
+from patchgym.training.resume import record_changes
+from patchgym.training.task_sampler import TaskSampler
+
+log = logging.getLogger(__name__)
+
+_MODEL_DRAFT = ".model"
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    steps: int
+    policy_digest: str
+    run_path: Path
+    model_path: Path
+    """A Hugging Face model, or a peft adapter."""
+    scores: dict[str, dict[str, Any]]
+    """Held-out results by stage: `start`, `warm_start`, `step N`."""
+    faults: dict[str, int]
+    hint: str | None
+
+    @classmethod
+    def of(cls, folder: RunFolder, state: State, hint: str | None) -> "TrainResult":
+        places = folder.path, folder.model_path
+        return cls(state.step, state.policy_digest, *places, state.scores, state.faults, hint)
+
+
+class Run:
+    """A run can be saved wherever it is stopped, as the loop changes `state` only between awaits,
+    or on a thread that it waits for before it ends."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        folder: RunWriter,
+        learner: Learner,
+        sinks: Sinks,
+        display: Display,
+        state: State,
+    ) -> None:
+        self.recipe = recipe
+        self.folder = folder
+        self.learner = learner
+        self.display = display
+        self.tasks = TaskFile(folder.tasks_path)
+        self.state = state
+        self.steps = recipe.steps_on(self.tasks)
+        self.algorithm = recipe.build_algorithm()
+        tasks, seed = recipe.training_tasks(self.tasks), recipe.seed
+        context = tasks, derive_seed(seed, "train"), state.task_sampler
+        self.task_sampler: TaskSampler = plugins.build(
+            "task_sampler", recipe.task_sampler, *context
+        )
+        self.warm_sampler = TaskSampler(None, tasks, derive_seed(seed, "warm_start"), {})
+        self._sinks = sinks
+        self._saved = state.model_copy(deep=True)
+
+    @property
+    def is_warming(self) -> bool:
+        return self.state.warm_steps < self.recipe.warm_start.steps
+
+    @property
+    def cursor(self) -> int:
+        """How many tasks this stage has drawn."""
+        warm = self.state.warm_steps * self.recipe.warm_start.batch_size
+        return warm if self.is_warming else self.state.cursor
+
+    def _begin_stage(self) -> None:
+        recipe, algorithm = self.recipe, self.algorithm
+        if self.is_warming:
+            self.learner.begin(recipe.warm_start.optimizer, recipe.warm_start.steps)
+            return
+        updates = self.steps * (recipe.train.updates if recipe.is_rl else 1)
+        self.learner.begin(recipe.optimizer, updates, dropout=algorithm.allows_dropout)
+        if algorithm.needs_reference:
+            self.learner.freeze_reference()
+
+    def start(self, saved: Path | None, **facts: Any) -> None:
+        """Load the checkpoint into the learner, or record the start of a new run."""
+        self._begin_stage()  # a checkpoint then replaces what this sets up
+        if saved is None:
+            self.state.policy_digest = self.learner.digest()
+            facts |= {"head": self.algorithm.head, "gate": self.algorithm.gate}
+            self.folder.event("started", **facts, policy_digest=self.state.policy_digest)
+        else:
+            self.learner.load(saved / "learner", keep_schedule=True)
+            if self.learner.digest() != self.state.policy_digest:
+                raise InputError(f"{saved} does not load to the policy that it saved; delete it")
+            checkpoints.set_aside_later(self.folder, saved)
+            environments = facts.get("environments", {})
+            self.folder.event("resumed", step=self.state.step, environments=environments)
+        record_changes(self.folder, self.recipe, self.state.step)
+        self._drop_model()  # of an earlier end, which would pass for that of the steps to come
+        self._saved = self.state.model_copy(deep=True)
+
+    def finish_warm_step(self, batch: Batch, values: dict[str, float]) -> None:
+        state, warm = self.state, self.recipe.warm_start
+        state.warm_steps += 1
+        state.policy_digest = self.learner.digest()
+        if batch.examples:
+            self._record("warm_start", state.warm_steps, warm.steps, values)
+        if self.is_warming:
+            return
+        seen = min(warm.steps * warm.batch_size, len(self.warm_sampler.tasks))
+        clusters = {task.id: task.cluster for task in map(self.warm_sampler.draw, range(seen))}
+        state.policy_version += 1
+        self.folder.event(
+            "warm_started",
+            steps=warm.steps,
+            policy_digest=state.policy_digest,
+            task_ids=sorted(clusters),
+            clusters=sorted(set(clusters.values())),
+        )
+        self._begin_stage()  # at once, so that no checkpoint lies between the two stages
+
+    def finish_step(self, batch: Batch, values: dict[str, float]) -> None:
+        state, before = self.state, self.state.policy_digest
+        evidence: dict[str, Any] = {"task_ids": [task.id for task in batch.tasks]}
+        if batch.groups:
+            self._log_groups(batch.groups)
+            values = values | rollout_metrics(
+                batch.groups, state.policy_version, self.recipe.train.max_staleness > 0
+            )
+            groups = [group.evidence() for group in batch.groups]
+            evidence = {"advantage_scale": self.algorithm.advantage_scale, "groups": groups}
+        state.cursor += len(batch.tasks)
+        state.step += 1
+        state.policy_digest = self.learner.digest()
+        updated = state.policy_digest != before
+        state.policy_version += updated
+        self.folder.event(
+            "step",
+            step=state.step,
+            policy_digest_before=before,
+            policy_digest=state.policy_digest,
+            policy_version=state.policy_version,
+            updated=updated,
+            **evidence,
+        )
+        self._record("train", state.step, self.steps, values)
+
+    def pass_over(self, groups: Sequence[Group]) -> None:
+        """A batch without a trusted episode makes no step, and its tasks have had their turn."""
+        self._log_groups(groups)
+        self.state.cursor += len(groups)
+        self.folder.event(
+            "passed_over", step=self.state.step + 1, tasks=[g.task.id for g in groups]
+        )
+
+    def log_episode(self, task: Task, outcome: Outcome, phase: str, step: int, **more: Any) -> None:
+        self.folder.episode(
+            outcome, phase=phase, step=step, repo=task.repo, bug_kind=task.bug_kind, **more
+        )
+        for fault in filter(None, (*outcome.retried, outcome.fault)):
+            self.state.faults[fault.stage] = self.state.faults.get(fault.stage, 0) + 1
+
+    def _log_groups(self, groups: Sequence[Group]) -> None:
+        step = self.state.step + 1
+        for group in groups:
+            self.task_sampler.observe(group.task, group.rewards)
+            rows = zip(group.outcomes, group.advantages, group.refusals, strict=True)
+            for outcome, advantage, refused in rows:
+                judged = {"advantage": advantage, "refused": refused}
+                self.log_episode(group.task, outcome, "train", step, **judged)
+        for reason, count in Counter(why for g in groups for why in g.refusals if why).items():
+            log.warning("step %d leaves out %d of its episodes: %s", step, count, reason)
+        if mismatches := reward_mismatches(groups):
+            log.warning(
+                "step %d: %d episodes got different rewards for the same tokens on the same task, "
+                "such as %s. Look for a flaky test, a random reward or processes that were killed",
+                *(step, len(mismatches), mismatches[0]),
+            )
+
+    def _record(self, phase: str, step: int, total: int, values: Mapping[str, float]) -> None:
+        tokens = values.get("tokens", 0) + values.get("tokens_sampled", 0)
+        values = {**values, "tokens_per_s": tokens / values["seconds"]}
+        self.folder.metrics(step, phase, values)
+        self._sinks.log(step, phase, values)
+        self.display.step(phase, step, total, values)
+
+    def due_for_evaluation(self) -> tuple[str, list[Task]]:
+        """The name of this stage, and the tasks to score now: none, if no evaluation is due."""
+        state, every = self.state, self.recipe.eval.every
+        if state.step:
+            stage = f"step {state.step}"
+            due = state.step == self.steps or bool(every and state.step % every == 0)
+        else:
+            stage = "warm_start" if state.warm_steps else "start"
+            due = state.warm_steps in (0, self.recipe.warm_start.steps)
+        due = due and stage not in state.scores
+        return stage, list(self.recipe.held_out_tasks(self.tasks)) if due else []
+
+    def record_score(self, stage: str, score: dict[str, Any]) -> None:
+        self.state.scores[stage] = score
+        self.folder.event("evaluated", step=self.state.step, stage=stage, **score)
+        self.folder.metrics(self.state.step, "eval", score)
+        self._sinks.log(self.state.step, "eval", score)
+        self.display.score(stage, score)
+
+    def checkpoint_if_due(self) -> None:
+        if (self.state.step or self.state.warm_steps) % self.recipe.train.checkpoint_every == 0:
+            self.checkpoint()
+
+    def checkpoint(self) -> None:
+        self._save()
+        checkpoints.prune(self.folder, self.recipe.train.keep_checkpoints)
+
+    def stop(self, reason: str) -> None:
+        """Keep every finished step, unless weights or logs are in the middle of another."""
+        if not self.folder.lost_a_record and self.learner.digest() == self.state.policy_digest:
+            self.learner.discard()
+            self._save()  # and prune none: these weights may be what stopped the run
+        self.folder.event("stopped", step=self.state.step, reason=reason)
+
+    def finish(self) -> None:
+        self.checkpoint()
+        final = self.folder.model_path
+        with writing(final), replacing(final, _MODEL_DRAFT) as draft:
+            self.learner.export(draft)
+        self.folder.event(
+            "finished",
+            steps=self.state.step,
+            policy_digest=self.state.policy_digest,
+            files=file_digests(self.folder.path, final.rglob("*")),
+        )
+
+    @property
+    def saved_step(self) -> int:
+        """Where a resume would go on."""
+        return self._saved.step
+
+    def _drop_model(self) -> None:
+        hidden = self.folder.path / _MODEL_DRAFT
+        shutil.rmtree(hidden, ignore_errors=True)
+        if self.folder.model_path.exists():  # out of sight first, so that no half of it is seen
+            shutil.rmtree(self.folder.model_path.rename(hidden))
+
+    def _save(self) -> None:
+        if self.state != self._saved:
+            checkpoints.save(self.folder, self.state, self.learner.save)
+            self._saved = self.state.model_copy(deep=True)

@@ -1,0 +1,77 @@
+"""Weight sync: the sampler gets the learner's weights, and shows that the two are one policy."""
+
+from collections.abc import Sequence
+from operator import sub
+from statistics import fmean
+
+from patchgym.errors import PatchgymError, faults_as
+from patchgym.learner.learner import Learner
+from patchgym.learner.terms import Row
+from patchgym.records import Call, SampleRequest, derive_seed
+from patchgym.rollout.actors import SamplerActor
+from patchgym.sampling.probe import check_publication, probe_call
+
+_PROBE = [{"role": "user", "content": "Write a Python function."}]
+_PROBE_TOKENS = 16
+
+
+class WeightSync:
+    def __init__(self, actor: SamplerActor, learner: Learner, gap_limit: float) -> None:
+        self.actor, self._learner, self._limit = actor, learner, gap_limit
+        self._served: tuple[int, str] | None = None
+        self._paused = False
+
+    async def publish(self, version: int, digest: str) -> None:
+        """Nothing, if the sampler has these weights. Calls in flight end first."""
+        if self._served != (version, digest):
+            with faults_as("sampler"):
+                await self.actor.sampler.publish(self._learner.weights(), version)
+            await self.check(version)
+            self._served, self._paused = (version, digest), False
+
+    async def check(self, version: int) -> None:
+        probe = self.actor.chat.render(_PROBE)
+        with faults_as("sampler"):
+            await check_publication(self.actor.sampler, self._score, probe, version, self._limit)
+
+    async def pause(self) -> None:
+        """Give the sampler's memory to the learner, until the next `publish`."""
+        if not self._paused:
+            self._served, self._paused = None, True
+            with faults_as("sampler"):
+                await self.actor.sampler.pause()
+
+    async def start_afresh(self) -> None:
+        if self.actor.deterministic:  # a resumed run has no cached prefixes
+            with faults_as("sampler"):
+                await self.actor.sampler.forget()
+
+    async def current_call(self, calls: Sequence[Call], version: int) -> Call:
+        """One that this version sampled: of these, or else one of their prompts anew."""
+        for call in calls:
+            if call.policy_version == version:
+                return call
+        request = SampleRequest(
+            tuple(calls[0].prompt_ids),
+            min(len(calls[0].sampled_ids), _PROBE_TOKENS),  # no longer, so that it fits too
+            derive_seed("gap", version),
+            temperature=self.actor.sampling.temperature,
+        )
+        return await probe_call(self.actor.sampler, request, version)
+
+    def checked_gap(self, gap: float | None, current: Call) -> float:
+        """The mean log-prob gap: as an update has measured it, or else on this call."""
+        if gap is None:
+            scored = self._score(current, self.actor.sampling.temperature)
+            gap = fmean(map(abs, map(sub, scored, current.logprobs)))
+        if not gap <= self._limit:
+            raise PatchgymError(
+                f"sampler and trainer are not one policy: their log-probs differ by {gap:.3g} on "
+                f"average, over the limit of {self._limit:g}. Check that both have the same model "
+                "and dtype, and that the sampler cuts off no tokens; or raise train.max_logprob_gap"
+            )
+        return gap
+
+    def _score(self, call: Call, temperature: float = 1.0) -> list[float]:
+        [outputs] = self._learner.score([Row.of(call)], temperature=temperature)
+        return outputs.logprobs.tolist()

@@ -1,7 +1,0 @@
-import pytest
-from support.tiny_models import tiny_model
-
-
-@pytest.fixture(scope="session")
-def model(tmp_path_factory):
-    return tiny_model(tmp_path_factory.mktemp("model"))
