@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from patchgym.tasks.cache import cached
+from patchgym.environments.cache import cached
 from tests.support.vllm_server import vllm_python
 
 __all__ = ["mini_swe_agent_python", "vllm_python"]

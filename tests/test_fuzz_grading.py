@@ -8,18 +8,20 @@ from hashlib import blake2b
 import pytest
 from support.fuzzing import chances, damaged_bytes, damaged_value
 
-from patchgym.grading import trees
-from patchgym.grading.patches import (
+from patchgym.environments import trees
+from patchgym.grading import script
+from patchgym.grading.paths import SourcePaths
+from patchgym.grading.verdict import judge
+from patchgym.languages.go import runner as go
+from patchgym.languages.python import runner as python
+from patchgym.languages.runs import Job
+from patchgym.patches import (
     PatchError,
     apply_patch,
     make_patch,
     parse_patch,
     reverse_patch,
 )
-from patchgym.grading.runners import go, python, script
-from patchgym.grading.runs import Job
-from patchgym.grading.sources import SourcePaths
-from patchgym.grading.verdict import judge
 from patchgym.records import Grade, ProcessResult, Task, TestPlan
 
 LINES = b"".join(b"line %d\n" % number for number in range(20))

@@ -18,7 +18,7 @@ from pydantic import ConfigDict
 from patchgym.errors import InputError, PatchgymError, describe
 from patchgym.settings import Settings, suggest
 
-Kind = Literal["sandbox", "agent", "grader", "sampler", "family", "reward"]
+Kind = Literal["sandbox", "agent", "grader", "sampler", "family", "reward", "language"]
 
 BUILT_IN: dict[Kind, dict[str, str]] = {
     "sandbox": {
@@ -41,6 +41,10 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
     "sampler": {
         "embedded": "patchgym.sampling.embedded:EmbeddedSampler",
         "vllm": "patchgym.sampling.vllm:VllmSampler",
+    },
+    "language": {
+        "python": "patchgym.languages.python.language:Python",
+        "go": "patchgym.languages.go.language:Go",
     },
     "family": {
         "llama": "patchgym.models.families:LLAMA",

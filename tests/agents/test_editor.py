@@ -8,7 +8,7 @@ from patchgym.agents.demonstration import demonstration
 from patchgym.agents.editor import Editor
 from patchgym.agents.model import Budgets
 from patchgym.errors import InputError
-from patchgym.grading.patches import make_patch
+from patchgym.patches import make_patch
 from patchgym.records import Location, SandboxSpec, Task
 from patchgym.sandbox.pool import Sandboxes
 

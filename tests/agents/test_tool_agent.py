@@ -13,7 +13,7 @@ from patchgym.agents.model import Budgets
 from patchgym.agents.tool import ToolAgent
 from patchgym.chat.messages import assistant
 from patchgym.errors import BudgetSpent, InputError
-from patchgym.grading.patches import make_patch
+from patchgym.patches import make_patch
 from patchgym.records import SandboxSpec, Task
 from patchgym.sandbox.pool import Sandboxes
 

@@ -5,7 +5,7 @@ from textwrap import dedent
 import pytest
 from support.cheat_project import MODULE, buggy_tree
 
-from patchgym.grading.patches import make_patch
+from patchgym.patches import make_patch
 from patchgym.records import Submission
 
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from patchgym.grading.patches import make_patch
+from patchgym.patches import make_patch
 from patchgym.tasks.store import write_tasks
 
 

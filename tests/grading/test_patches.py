@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from patchgym.errors import InputError
-from patchgym.grading.patches import (
+from patchgym.grading.predictions import read_patch
+from patchgym.patches import (
     PatchError,
     apply_patch,
     applying,
@@ -15,7 +16,6 @@ from patchgym.grading.patches import (
     parse_patch,
     reverse_patch,
 )
-from patchgym.grading.predictions import read_patch
 
 pieces = [b"a\n", b"b\n", b"\n", b"c\r\n", b"\r", b"\xe9", b"\0", b"-- x\n", b"++ y\n", b"\\ z\n"]
 contents = st.none() | st.lists(st.sampled_from(pieces), max_size=30).map(b"".join)

@@ -8,11 +8,11 @@ import pytest
 from support.cheat_project import BUGS, MODULE, SHOP, TESTS, buggy_tree, replanned, tasks_in
 
 from patchgym.errors import FaultError
-from patchgym.grading.inside.channel import read_channel
-from patchgym.grading.inside.run_pytest import _explain
-from patchgym.grading.patches import make_patch
+from patchgym.grading.paths import SourcePaths
 from patchgym.grading.repair import RepairGrader, RepairSettings
-from patchgym.grading.sources import SourcePaths
+from patchgym.languages.python.inside.channel import read_channel
+from patchgym.languages.python.inside.run_pytest import _explain
+from patchgym.patches import make_patch
 from patchgym.records import Submission, Task, TestPlan
 from patchgym.tasks.workbench import open_bench
 
@@ -178,7 +178,7 @@ def test_a_doctest_that_raises_the_wrong_error_shows_no_source():
 
 def test_the_channel_takes_no_line_that_is_repeated_changed_or_out_of_turn():
     code = (
-        "from patchgym.grading.inside.channel import open_channel\n"
+        "from patchgym.languages.python.inside.channel import open_channel\n"
         "send = open_channel(b'key'); send('a'); send('b'); send('c')"
     )
     a, b, c = filter(None, subprocess.check_output([sys.executable, "-c", code]).split(b"\n"))

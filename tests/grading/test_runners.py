@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 from support.sample_repo import write_files
 
+from patchgym.environments.sources import clean_tree
 from patchgym.errors import InputError
-from patchgym.grading import inside
-from patchgym.grading.patches import make_patch
+from patchgym.languages.python import inside
+from patchgym.patches import make_patch
 from patchgym.records import Environment, Submission, Task, TestPlan
-from patchgym.tasks.sources import clean_tree
 
 
 def task_on(source, path, right, wrong, *, python=None, requirements=None, **plan):

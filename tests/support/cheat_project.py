@@ -1,8 +1,8 @@
 """A small project with one bug for each style of test, for trying to cheat the grader on."""
 
-from patchgym.grading.patches import make_patch
+from patchgym.environments.sources import clean_tree
+from patchgym.patches import make_patch
 from patchgym.records import Environment, Task, TestPlan
-from patchgym.tasks.sources import clean_tree
 from support.sample_repo import write_files
 
 MODULE = "shop/prices.py"

@@ -8,8 +8,8 @@ import subprocess
 
 import pytest
 
-from patchgym.tasks.cache import cached, key_of
-from patchgym.tasks.sources import clean_tree
+from patchgym.environments.cache import cached, key_of
+from patchgym.environments.sources import clean_tree
 
 PREFIX = "/opt/miniconda3/envs/testbed"
 PACKAGES = (

@@ -3,8 +3,8 @@
 import difflib
 from pathlib import Path
 
+from patchgym.environments.sources import clean_tree
 from patchgym.records import Environment, Location, Task, TestPlan
-from patchgym.tasks.sources import clean_tree
 
 MODULE = "src/shop/prices.py"
 PRICES = '''\

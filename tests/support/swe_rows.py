@@ -2,7 +2,7 @@
 
 import json
 
-from patchgym.grading.patches import make_patch
+from patchgym.patches import make_patch
 
 CLEAN = b"""\
 import math

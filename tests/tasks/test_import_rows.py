@@ -9,7 +9,7 @@ import pytest
 from support.swe_rows import BUGGY, CLEAN, FAILING, PASSING, bench_row, smith_row, write_rows
 
 from patchgym.errors import FaultError, InputError
-from patchgym.grading.patches import apply_patch, make_patch, parse_patch
+from patchgym.patches import apply_patch, make_patch, parse_patch
 from patchgym.records import Location
 from patchgym.tasks.importing.pipeline import ImportSettings, import_dataset
 from patchgym.tasks.store import TaskFile

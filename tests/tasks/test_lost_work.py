@@ -13,15 +13,15 @@ import psutil
 import pytest
 from support.sample_repo import MODULE, PRICES, sample_tasks, write_files, write_sample_repo
 
+from patchgym import progress
+from patchgym.environments.cache import cached
+from patchgym.environments.tools import in_thread, run_tool
 from patchgym.errors import InputError
 from patchgym.files import DiskFullError
+from patchgym.progress import Journal
 from patchgym.records import Environment, Task
-from patchgym.tasks import progress
 from patchgym.tasks.batch import BUILDS_AT_ONCE, prepare_repositories
-from patchgym.tasks.cache import cached
-from patchgym.tasks.progress import Journal
 from patchgym.tasks.store import TaskFile, write_tasks
-from patchgym.tasks.tools import in_thread, run_tool
 from patchgym.tasks.workbench import Workbench
 
 TASKS = [sys.executable, "-m", "patchgym", "tasks"]
@@ -154,7 +154,7 @@ def has_ended(pid):
 def test_a_killed_build_takes_its_tools_along_and_can_be_run_again_at_once(tmp_path, monkeypatch):
     monkeypatch.setenv("PATCHGYM_CACHE", str(tmp_path))
     build = (
-        "from patchgym.tasks import cache, tools\n"
+        "from patchgym.environments import cache, tools\n"
         f"cache.cached('kind', 'key', lambda draft: tools.run_tool({TOOL}, failure='', cwd=draft))"
     )
     with subprocess.Popen([sys.executable, "-c", build]) as owner:

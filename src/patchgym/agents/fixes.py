@@ -1,6 +1,6 @@
 """What the trusted fix changes, for demonstrations."""
 
-from patchgym.grading.patches import PatchError, apply_patch, parse_patch
+from patchgym.patches import PatchError, apply_patch, parse_patch
 from patchgym.protocols import Sandbox
 from patchgym.records import Task
 

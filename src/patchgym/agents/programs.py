@@ -4,13 +4,13 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
+from patchgym.environments.cache import cached, key_of
 from patchgym.errors import InputError
-from patchgym.grading.patches import parse_patch
+from patchgym.languages.python.environment import interpreter_mounts
+from patchgym.languages.python.interpreters import Interpreter
+from patchgym.patches import parse_patch
 from patchgym.records import Task
 from patchgym.settings import cache_dir
-from patchgym.tasks.cache import cached, key_of
-from patchgym.tasks.environments import interpreter_mounts
-from patchgym.tasks.interpreters import Interpreter
 
 
 def locate(program: str, install: str) -> Path:

@@ -44,7 +44,7 @@ def print_json_error(message: str, status: int) -> None:
 
 def check_tasks_out(path: Path) -> None:
     """Before minutes of work, not after."""
-    from patchgym.tasks.sources import is_tasks_file
+    from patchgym.environments.sources import is_tasks_file
 
     if path.is_file() and path.stat().st_size and not is_tasks_file(path):
         raise InputError(f"{path} exists and is no tasks file; remove it, or name another")

@@ -10,6 +10,7 @@ from typing import Any
 
 from patchgym import plugins
 from patchgym.concurrency import map_bounded
+from patchgym.environments.cache import key_of
 from patchgym.errors import FaultError, InputError, PatchgymError
 from patchgym.evaluation.lineage import lineage, run_of
 from patchgym.evaluation.reports import write_reports
@@ -24,7 +25,6 @@ from patchgym.rollout.setup import open_runner
 from patchgym.runs.changes import differences
 from patchgym.runs.folder import RunFolder
 from patchgym.runs.writer import RunWriter, check_free
-from patchgym.tasks.cache import key_of
 from patchgym.tasks.store import TaskFile, write_tasks
 
 log = logging.getLogger(__name__)

@@ -7,12 +7,12 @@ from typing import Any
 
 from patchgym import plugins
 from patchgym.concurrency import map_bounded
+from patchgym.environments.cache import REFUSAL
 from patchgym.errors import InputError
 from patchgym.evaluation.verify import Problem
 from patchgym.overrides import apply_overrides
 from patchgym.records import Submission
 from patchgym.runs.folder import Row, RunFolder
-from patchgym.tasks.cache import REFUSAL
 from patchgym.tasks.store import TaskFile
 from patchgym.tasks.workbench import open_bench
 

@@ -4,10 +4,10 @@ import asyncio
 from itertools import filterfalse
 from posixpath import join, normpath, relpath
 
-from patchgym.grading.patches import Changes, make_patch
+from patchgym.grading.paths import is_plain_path
 from patchgym.grading.readers import Reader, after_the_agent
-from patchgym.grading.sources import is_plain_path
 from patchgym.grading.staging import Baseline
+from patchgym.patches import Changes, make_patch
 from patchgym.protocols import Sandbox
 from patchgym.records import Submission
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from patchgym.errors import InputError
 from patchgym.files import encoding_of
 from patchgym.grading.freezing import MAX_SUBMISSION_BYTES
-from patchgym.grading.patches import PatchError, parse_patch
+from patchgym.patches import PatchError, parse_patch
 from patchgym.rows import Row, read_rows
 
 

@@ -15,9 +15,9 @@ from posixpath import join, normpath
 from shlex import quote
 from typing import Protocol, TypeVar
 
+from patchgym.environments import trees
+from patchgym.environments.trees import MAX_FILE_BYTES
 from patchgym.errors import FaultError, Stage
-from patchgym.grading import trees
-from patchgym.grading.trees import MAX_FILE_BYTES
 from patchgym.protocols import Sandbox
 from patchgym.sandbox.outside import Outside
 from patchgym.sandbox.session import TRIES, was_killed

@@ -11,9 +11,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from patchgym import settings
+from patchgym.environments import layouts, trees
 from patchgym.errors import FaultError
-from patchgym.grading import freezing, layouts, staging, trees
-from patchgym.grading.patches import (
+from patchgym.grading import freezing, script, staging
+from patchgym.grading.paths import SourcePaths, doctest_modules, is_plain_path
+from patchgym.grading.staging import apply_trusted, files_with, paths_of
+from patchgym.grading.verdict import RewardKind, judge, needs_reference
+from patchgym.languages.registry import language_of
+from patchgym.languages.runs import Job, Observation
+from patchgym.patches import (
     Changes,
     FilePatch,
     PatchError,
@@ -22,11 +28,6 @@ from patchgym.grading.patches import (
     parse_patch,
     touched_paths,
 )
-from patchgym.grading.runners import go, python, script
-from patchgym.grading.runs import Job, Observation
-from patchgym.grading.sources import SourcePaths, doctest_modules, is_plain_path
-from patchgym.grading.staging import apply_trusted, files_with, paths_of
-from patchgym.grading.verdict import RewardKind, judge, needs_reference
 from patchgym.protocols import FreshSandbox, Sandbox
 from patchgym.records import Grade, Submission, Task
 from patchgym.sandbox.session import was_killed
@@ -261,7 +262,7 @@ async def _undisturbed(run: Callable[[], Awaitable[Observation]]) -> Observation
 
 async def _run(sandbox: Sandbox, job: Job, waiting_s: int | None = None) -> Observation:
     """Ends as timed out once its processes have all been idle for `waiting_s`."""
-    run = {"go": go.run, "script": script.run}.get(job.task.tests.runner, python.run)
+    run = script.run if job.task.tests.runner == "script" else language_of(job.task).run
     started, waited_s, clock = time.monotonic(), 0, asyncio.timeout(None)
     listeners = getattr(sandbox, "on_pulse", [])
 

@@ -6,17 +6,18 @@ from dataclasses import dataclass, replace
 
 from pydantic import Field, InstanceOf
 
+from patchgym.environments import layouts, trees
 from patchgym.errors import FaultError
-from patchgym.grading import layouts, trees
-from patchgym.grading.patches import (
+from patchgym.grading.paths import SourcePaths, doctest_modules, is_plain_path
+from patchgym.grading.readers import Digests, Reader, reader_of
+from patchgym.languages.runs import files_of
+from patchgym.patches import (
     Changes,
     PatchError,
     apply_patch,
     parse_patch,
     touched_paths,
 )
-from patchgym.grading.readers import Digests, Reader, reader_of
-from patchgym.grading.sources import SourcePaths, doctest_modules, files_of, is_plain_path
 from patchgym.protocols import Sandbox
 from patchgym.records import Task
 

@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import Literal
 
-from patchgym.grading.inside.ids import PASSES, match, worst
-from patchgym.grading.runs import Observation
+from patchgym.languages.python.inside.ids import PASSES, match, worst
+from patchgym.languages.runs import Observation
 from patchgym.records import Grade, TestPlan
 
 RewardKind = Literal["binary", "share"]

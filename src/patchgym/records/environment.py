@@ -1,6 +1,9 @@
 """Where a task's clean tree and its dependencies come from."""
 
+from datetime import date
 from typing import Literal
+
+from pydantic import Field
 
 from patchgym.records.base import Blob, Record
 
@@ -15,6 +18,10 @@ class Environment(Record):
     """A folder, a git URL or `pypi:name==version`."""
     tree_digest: str | None = None
     """Of the source's clean tree when the task was made, so that a changed source is noticed."""
+    language: str = Field(default="python", pattern=r"^[a-z][a-z0-9_-]*$")
+    """Which language builds the source. A short name, so that a file cannot make code load."""
+    as_of: date | None = None
+    """Where the source pins no versions, take those that were newest on this day."""
     python: str | None = None
     requirements: tuple[str, ...] | None = None
     """What pip installs. None finds it from the source's metadata."""

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from patchgym.concurrency import map_bounded
+from patchgym.environments.cache import key_of
 from patchgym.errors import InputError, PatchgymError
 from patchgym.files import NO_ROOM, DiskFullError
+from patchgym.progress import Journal, reporting
 from patchgym.records import Environment
 from patchgym.settings import cache_dir
-from patchgym.tasks.cache import key_of
 from patchgym.tasks.controls import check_task
-from patchgym.tasks.progress import Journal, reporting
 from patchgym.tasks.store import TaskFile, write_tasks
 from patchgym.tasks.workbench import Workbench
 

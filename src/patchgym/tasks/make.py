@@ -11,19 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from patchgym.concurrency import cores, map_bounded
+from patchgym.environments.cache import key_of
+from patchgym.environments.sources import fetch_source, source_name
+from patchgym.environments.tools import in_thread
 from patchgym.errors import InputError, PatchgymError
-from patchgym.grading.patches import make_patch
+from patchgym.languages.mutation import Mutation
+from patchgym.languages.python.mutations import find_mutations
+from patchgym.languages.python.requirements import checked
+from patchgym.patches import make_patch
+from patchgym.progress import Journal, reporting
 from patchgym.records import Environment, Task, derive_seed
-from patchgym.tasks.cache import key_of
-from patchgym.tasks.mutations import Mutation, find_mutations
-from patchgym.tasks.progress import Journal, reporting
-from patchgym.tasks.requirements import checked
 from patchgym.tasks.settings import MakeSettings
-from patchgym.tasks.sources import fetch_source, source_name
 from patchgym.tasks.splits import split_of
 from patchgym.tasks.store import TaskFile, write_tasks
 from patchgym.tasks.suite import Dropped, Suite
-from patchgym.tasks.tools import in_thread
 from patchgym.tasks.workbench import Workbench
 
 __all__ = ["MakeSettings", "make_file", "make_tasks"]

@@ -4,19 +4,9 @@ from typing import Literal, get_args
 
 from pydantic import Field
 
+from patchgym.languages.mutation import BugKind
 from patchgym.records import Hint
 from patchgym.tasks.splits import SplitSettings
-
-BugKind = Literal[
-    "operator",
-    "comparison",
-    "constant",
-    "inverted_condition",
-    "removed_condition",
-    "removed_assignment",
-    "removed_loop",
-    "swapped_operands",
-]
 
 
 class MakeSettings(SplitSettings):

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from functools import partial
 
 from patchgym.errors import FaultError
-from patchgym.grading.patches import parse_patch
 from patchgym.grading.repair import RepairGrader
+from patchgym.patches import parse_patch
 from patchgym.records import Task
 from patchgym.tasks.workbench import Workbench
 

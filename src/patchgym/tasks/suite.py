@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Literal, Self
 
 from patchgym.errors import InputError
+from patchgym.grading.paths import SourcePaths
 from patchgym.grading.repair import RepairGrader
-from patchgym.grading.runs import Observation
-from patchgym.grading.sources import SourcePaths, files_of
+from patchgym.languages.runs import Observation, files_of
+from patchgym.progress import reporting
 from patchgym.records import Task, TestPlan
-from patchgym.tasks.progress import reporting
 from patchgym.tasks.statement import write_statement
 from patchgym.tasks.workbench import Workbench
 

@@ -9,17 +9,18 @@ from functools import partial
 from pathlib import Path
 
 from patchgym import plugins
+from patchgym.environments.cache import key_of
+from patchgym.environments.prepared import Prepared
+from patchgym.environments.tools import in_thread
 from patchgym.errors import InputError, faults_as
+from patchgym.languages.registry import language_named
 from patchgym.overrides import Overrides, apply_overrides
 from patchgym.plugins import Choice
+from patchgym.progress import reporting
 from patchgym.protocols import Grader, Sandbox
 from patchgym.records import Environment, Grade, SandboxSpec, Submission, Task
 from patchgym.sandbox.pool import Sandboxes, SandboxSettings
 from patchgym.settings import Settings
-from patchgym.tasks.cache import key_of
-from patchgym.tasks.environments import Prepared, build_environment
-from patchgym.tasks.progress import reporting
-from patchgym.tasks.tools import in_thread
 
 # These images activate their tools only in a login shell.
 _DATASET_IMAGE_ENV = {
@@ -109,7 +110,7 @@ class Workbench:
                     f"which the {self.sandboxes.settings.name} sandbox cannot see. "
                     "Set sandbox.name to bubblewrap, or use tasks that name an image"
                 )
-            return await in_thread(build_environment, environment)
+            return await in_thread(language_named(environment.language).build, environment)
         image = None
         if environment.image or environment.context:
             image = await self.sandboxes.prepare_image(environment)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from patchgym.grading.patches import (
+from patchgym.patches import (
     FilePatch,
     Hunk,
     PatchError,

@@ -16,18 +16,19 @@ from pydantic_core import PydanticSerializationError
 
 from patchgym import __version__
 from patchgym.concurrency import cores, map_bounded
+from patchgym.environments import sources
 from patchgym.errors import FaultError, InputError
+from patchgym.languages.python import requirements
+from patchgym.languages.python.interpreters import find_interpreter
 from patchgym.records import Environment, Task, derive_seed
 from patchgym.rows import Row, data_files, read_file
 from patchgym.settings import explain
-from patchgym.tasks import requirements, sources
 from patchgym.tasks.importing import folders
 from patchgym.tasks.importing.absent import AbsentTests
 from patchgym.tasks.importing.locations import locate
 from patchgym.tasks.importing.reasons import Skip, Skipped
 from patchgym.tasks.importing.settings import ImportSettings
 from patchgym.tasks.importing.swe import SweRow
-from patchgym.tasks.interpreters import find_interpreter
 from patchgym.tasks.splits import split_of
 from patchgym.tasks.store import TaskFile, write_tasks
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from patchgym.grading.patches import PatchError, parse_patch, reverse_patch, touched_paths
-from patchgym.grading.sources import is_plain_path
+from patchgym.grading.paths import is_plain_path
+from patchgym.patches import PatchError, parse_patch, reverse_patch, touched_paths
 from patchgym.records import Environment, Task, TestPlan
 from patchgym.tasks.importing.reasons import Skip
 

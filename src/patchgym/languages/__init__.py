@@ -1,0 +1,1 @@
+"""One folder for each language, behind `protocol.Language`. `registry` finds the right one."""

@@ -1,0 +1,1 @@
+"""Python: pip and virtual environments, libcst, and pytest or unittest."""

@@ -1,0 +1,148 @@
+"""What a tree says of itself: its name, version, dependencies and import roots."""
+
+import configparser
+import logging
+import shutil
+import tempfile
+import tomllib
+import zipfile
+from dataclasses import dataclass, field
+from email import message_from_string
+from importlib.metadata import PathDistribution
+from pathlib import Path
+from typing import Any
+
+from patchgym.environments.cache import cached, key_of
+from patchgym.environments.sources import Tree
+from patchgym.errors import InputError
+from patchgym.languages.python.installing import pip
+from patchgym.languages.python.interpreters import Interpreter
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Project:
+    name: str = ""
+    version: str = "0"
+    requires: list[str] = field(default_factory=list)
+    """As in a wheel's metadata: those of an extra carry a marker."""
+    entry_points: str = ""
+    wheel: Path | None = None
+    """The unpacked wheel, where the project had to be built."""
+
+
+def read_toml(path: Path, *keys: str) -> Any:
+    """The value under these keys, or an empty table."""
+    try:
+        value = tomllib.loads(path.read_text("utf-8-sig")) if path.is_file() else {}
+    except ValueError as error:
+        raise InputError(f"the source's {path.name} is not valid TOML: {error}") from None
+    for key in keys:
+        value = value.get(key, {}) if isinstance(value, dict) else {}
+    return value
+
+
+def read_ini(path: Path, section: str) -> dict[str, str]:
+    parser = configparser.ConfigParser(interpolation=None, strict=False)
+    try:
+        parser.read(path, "utf-8-sig")
+    except (configparser.Error, UnicodeError) as error:
+        log.warning("ignoring the source's %s: %s", path.name, error)
+    return dict(parser[section]) if parser.has_section(section) else {}
+
+
+def supported_pythons(root: Path) -> str:
+    released = message_from_string(PathDistribution(root).read_text("PKG-INFO") or "")
+    return (
+        read_toml(root / "pyproject.toml", "project", "requires-python")
+        or read_ini(root / "setup.cfg", "options").get("python_requires")
+        or released.get("Requires-Python", "")
+    )
+
+
+def import_roots(root: Path) -> list[str]:
+    """The folders that an editable install would put on the path."""
+    setuptools = read_toml(root / "pyproject.toml", "tool", "setuptools")
+    packages = setuptools.get("packages")
+    declared = [
+        setuptools.get("package-dir", {}).get(""),
+        *(packages.get("find", {}).get("where", []) if isinstance(packages, dict) else []),
+        read_ini(root / "setup.cfg", "options.packages.find").get("where"),
+    ]
+    usual = [name for name in ("src", "lib") if not (root / name / "__init__.py").exists()]
+    found = [name for name in (*declared, *usual) if name and any((root / name).rglob("*.py"))]
+    return list(dict.fromkeys([*found, "."]))
+
+
+def read_project(tree: Tree, python: Interpreter) -> Project:
+    """From the tree's own files where they tell enough, since a build is slow and runs code."""
+    root = tree.path
+    declared = _from_sdist(root) or _from_pyproject(root)
+    compiled = any(path.suffix in (".c", ".cpp", ".pyx", ".rs") for path in root.rglob("*"))
+    pyproject = read_toml(root / "pyproject.toml")
+    buildable = (root / "setup.py").is_file() or {"project", "build-system"} & pyproject.keys()
+    if buildable and (compiled or not declared):
+        key = key_of(tree.digest, python.version)
+        try:
+            wheel = cached("wheels", key, lambda draft: _build_wheel(root, python, draft))
+            return _from_metadata(next(wheel.glob("*.dist-info")), wheel)
+        except InputError as error:
+            log.warning("%s", error)
+    return declared or _from_pyproject(root, partly=True) or Project()
+
+
+def _from_metadata(folder: Path, wheel: Path | None = None) -> Project:
+    found = PathDistribution(folder)
+    entry_points = found.read_text("entry_points.txt") or ""
+    return Project(found.name, found.version, found.requires or [], entry_points, wheel)
+
+
+def _from_sdist(root: Path) -> Project | None:
+    if not (root / "PKG-INFO").is_file():
+        return None
+    for info in (*root.glob("*.egg-info/PKG-INFO"), *root.glob("*/*.egg-info/PKG-INFO")):
+        if PathDistribution(info.parent).name == PathDistribution(root).name:
+            return _from_metadata(info.parent)
+    found = _from_metadata(root)
+    return Project(found.name, found.version, found.requires, _entry_points(root))
+
+
+def _from_pyproject(root: Path, *, partly: bool = False) -> Project | None:
+    table = read_toml(root / "pyproject.toml", "project")
+    dynamic = {"version", "dependencies", "optional-dependencies"} & set(table.get("dynamic", ()))
+    if "name" not in table or (dynamic and not partly):
+        return None
+    requires = list(table.get("dependencies", ()))
+    for extra, lines in table.get("optional-dependencies", {}).items():
+        for line in lines:
+            requirement, _, marker = line.partition(";")
+            condition = f"({marker}) and " if marker else ""
+            requires.append(f"{requirement} ; {condition}extra == '{extra}'")
+    return Project(table["name"], table.get("version", "0"), requires, _entry_points(root))
+
+
+def _entry_points(root: Path) -> str:
+    table = read_toml(root / "pyproject.toml", "project")
+    groups = {"console_scripts": table.get("scripts", {}), **table.get("entry-points", {})}
+    return "".join(
+        f"[{group}]\n" + "".join(f"{name} = {target}\n" for name, target in points.items())
+        for group, points in groups.items()
+    )
+
+
+def _build_wheel(root: Path, python: Interpreter, draft: Path) -> None:
+    log.info("building the project, to learn its dependencies")
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        shutil.copytree(root, scratch / "tree", symlinks=True)
+        pip(
+            python,
+            scratch / "venv",
+            ["wheel", "--no-deps", "--wheel-dir", name, str(scratch / "tree")],
+            failure="the project does not build, so its tests run on the plain tree",
+            # A clean tree has no tags to take a version from.
+            env={} if (root / "PKG-INFO").exists() else {"SETUPTOOLS_SCM_PRETEND_VERSION": "0.0"},
+        )
+        with zipfile.ZipFile(next(scratch.glob("*.whl"))) as wheel:
+            wheel.extractall(draft)
