@@ -32,3 +32,5 @@ class Environment(Record):
     layout: Literal["plain", "swesmith", "swebench"] = "plain"
     """How the image is laid out: `swesmith` keeps each task on a branch named by its id."""
     workdir: str = "/testbed"
+    rules: Literal[1, 2] = 1
+    """The edition of the rules by which a source is built. New tasks take 2, as `as_of` does."""
