@@ -9,19 +9,20 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.utils import canonicalize_name
 
 from patchgym.environments.cache import cached, key_of
+from patchgym.environments.git import check_out, clone_of, git, repository_in, resolve
 from patchgym.environments.releases import unpack_release
-from patchgym.environments.tools import run_tool
 from patchgym.errors import InputError, without_credentials
 from patchgym.progress import JOURNAL_START
 
 log = logging.getLogger(__name__)
 
 MAX_TREE_BYTES = 2**30
-FORMS = "a folder, a git URL (with @branch, @tag or @commit if you like) or pypi:name==version"
+FORMS = "a folder or a git URL (with @branch, @tag or @commit if you like), or pypi:name==version"
 
 _TASKS_START = b'{"patchgym": "tasks"'
 _PYPI = re.compile(r"pypi:\s*([a-z0-9][\w.-]*)\s*==\s*([a-z0-9][\w.!+-]*)\s*", re.IGNORECASE)
@@ -29,6 +30,7 @@ _GIT = re.compile(
     r"(?:git\+)?(?P<url>(?:(?:https?|ssh|git|file)://[^/]*/|\w[\w.-]*@\w[\w.-]*:)[^@]+)"
     r"(?:@(?P<ref>\w[\w./+-]*))?"
 )
+_AT_REF = re.compile(r"(?P<folder>.+)@(?P<ref>\w[\w./+~^-]*)", re.DOTALL)
 # A password with a bare slash or blank in it, which no pattern could tell from the URL's path.
 _LOOSE_PASSWORD = re.compile(r"://[^/@\[:]*:(?!\d*/)[^/@]*[/\s].*@")
 # History, bytecode, backups and built copies all hold the code as it was before the bug.
@@ -45,6 +47,13 @@ _MARKERS = (["pyvenv.cfg"], ["conda-meta"], ["CACHEDIR.TAG"], ["run.json", "epis
 class Tree:
     path: Path
     digest: str
+
+
+class Revision(NamedTuple):
+    place: str
+    """The folder, or the URL without credentials. `place@commit` is a source."""
+    repository: Path
+    commit: str
 
 
 def fetch_source(source: str) -> tuple[str, Tree]:
@@ -65,17 +74,44 @@ def _pinned(source: str) -> str:
         url, ref = match["url"], match["ref"] or "HEAD"
         if re.fullmatch(r"[0-9a-f]{40}", ref):
             return f"{url}@{ref}"
-        listing = _git("ls-remote", "--", url, ref, f"{ref}^{{}}", failure=f"cannot reach {url}")
+        listing = git("ls-remote", "--", url, ref, f"{ref}^{{}}", failure=f"cannot reach {url}")
         commits = dict(line.split()[::-1] for line in listing.decode().splitlines())
         names = (f"refs/tags/{ref}^{{}}", f"refs/tags/{ref}", f"refs/heads/{ref}", ref)
         return f"{url}@{next((commits[name] for name in names if name in commits), ref)}"
+    if match := _folder_at_ref(source):
+        folder = _folder(match["folder"])
+        return f"{folder}@{_commit_in(repository_in(folder), match['ref'], str(folder))}"
     return str(_folder(source))
+
+
+def _folder_at_ref(source: str) -> re.Match[str] | None:
+    """A folder may itself have an @ in its name."""
+    return None if os.path.isdir(os.path.expanduser(source)) else _AT_REF.fullmatch(source)
+
+
+def fetch_history(source: str) -> Revision:
+    """The commit that the source names, by default its head, in a repository on this machine."""
+    pinned = _pinned(source)
+    if _PYPI.fullmatch(pinned):
+        raise InputError(f"{pinned} has no git history; name the project's repository")
+    if not (_GIT.fullmatch(pinned) or _folder_at_ref(pinned)):
+        pinned += "@HEAD"
+    place, _, ref = pinned.rpartition("@")
+    repository = clone_of(place, ref) if _GIT.fullmatch(pinned) else repository_in(Path(place))
+    place = without_credentials(place)
+    return Revision(place, repository, _commit_in(repository, ref, place))
+
+
+def _commit_in(repository: Path, ref: str, place: str) -> str:
+    if commit := resolve(repository, ref):
+        return commit
+    raise InputError(f"cannot check out {ref} of {place}; name a branch, tag or commit that it has")
 
 
 def source_name(source: str) -> str:
     if match := _PYPI.fullmatch(source):
         return canonicalize_name(match[1])
-    place = match["url"] if (match := _GIT.fullmatch(source)) else source
+    place = match[1] if (match := _GIT.fullmatch(source) or _folder_at_ref(source)) else source
     name = re.split(r"[/:]", place.rstrip("/"))[-1].removesuffix(".git")
     return "-".join(name.split())  # it starts each task's id, which is typed in commands
 
@@ -85,7 +121,7 @@ def clean_tree(source: str, digest: str | None = None) -> Tree:
     if digest and re.fullmatch(r"[0-9a-f]{64}", digest) and cached("trees", digest).is_dir():
         return Tree(cached("trees", digest), digest)
     pinned = _pinned(source)
-    if _PYPI.fullmatch(source) or _GIT.fullmatch(source):
+    if _PYPI.fullmatch(source) or _GIT.fullmatch(source) or _folder_at_ref(source):
         tree = _fetched(pinned)
     else:
         tree = _keep(Path(pinned), list(_unignored(Path(pinned))))
@@ -108,9 +144,9 @@ def _folder(source: str) -> Path:
 
 def _fetched(source: str) -> Tree:
     def fetch(draft: Path) -> None:
-        log.info("fetching %s", without_credentials(source))
         with tempfile.TemporaryDirectory(dir=draft) as scratch:
             if source.startswith("pypi:"):
+                log.info("fetching %s", source)
                 root = unpack_release(source.removeprefix("pypi:"), Path(scratch))
             else:
                 root = _clone(source, Path(scratch))
@@ -126,16 +162,9 @@ def _fetched(source: str) -> Tree:
 
 
 def _clone(source: str, scratch: Path) -> Path:
-    url, _, commit = source.rpartition("@")
-    failure = f"cannot check out {commit} of {url}; name a branch, tag or commit that it has"
-    _git("clone", "--no-checkout", "--filter=blob:none", "--", url, scratch, failure=failure)
-    _git("-C", scratch, "-c", "core.autocrlf=false", "checkout", commit, "--", failure=failure)
+    place, repository, commit = fetch_history(source)
+    check_out(repository, commit, scratch, f"cannot check out {commit} of {place}")
     return scratch
-
-
-def _git(*arguments: str | Path, failure: str) -> bytes:
-    command = ["git", "-c", "core.fsmonitor=false", *arguments]
-    return run_tool(command, failure=failure, env={"GIT_TERMINAL_PROMPT": "0"}).stdout
 
 
 def _unignored(folder: Path) -> Iterator[Path]:
@@ -145,9 +174,9 @@ def _unignored(folder: Path) -> Iterator[Path]:
         history = folder / ".git"
         if not history.exists():
             history = Path(scratch)
-            _git("init", "--bare", "--template=", history, failure=failure)
+            git("init", "--bare", "--template=", history, failure=failure)
         place = ("-C", str(folder), f"--git-dir={history}", f"--work-tree={folder}")
-        listing = _git(*place, "ls-files", "-z", "-co", "--exclude-standard", failure=failure)
+        listing = git(*place, "ls-files", "-z", "-co", "--exclude-standard", failure=failure)
     for name in filter(None, os.fsdecode(listing).split("\0")):
         if (folder / name).is_dir() and not (folder / name).is_symlink():  # a submodule
             yield from (name / inner for inner in _unignored(folder / name))

@@ -1,0 +1,1 @@
+"""Tasks from the fixes in a git history."""
