@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 MAX_TREE_BYTES = 2**30
 FORMS = "a folder or a git URL (with @branch, @tag or @commit if you like), or pypi:name==version"
+EMPTY = "empty:"  # the source of tasks that carry all their files
 
 _TASKS_START = b'{"patchgym": "tasks"'
 _PYPI = re.compile(r"pypi:\s*([a-z0-9][\w.-]*)\s*==\s*([a-z0-9][\w.!+-]*)\s*", re.IGNORECASE)
@@ -66,6 +67,8 @@ def fetch_source(source: str) -> tuple[str, Tree]:
 
 
 def _pinned(source: str) -> str:
+    if source == EMPTY:
+        return source
     if _LOOSE_PASSWORD.search(source):
         raise InputError("the source's URL has a slash or blank in its password; percent-encode it")
     if match := _PYPI.fullmatch(source):
@@ -112,7 +115,7 @@ def source_name(source: str) -> str:
     if match := _PYPI.fullmatch(source):
         return canonicalize_name(match[1])
     place = match[1] if (match := _GIT.fullmatch(source) or _folder_at_ref(source)) else source
-    name = re.split(r"[/:]", place.rstrip("/"))[-1].removesuffix(".git")
+    name = re.split(r"[/:]", place.rstrip("/:"))[-1].removesuffix(".git")
     return "-".join(name.split())  # it starts each task's id, which is typed in commands
 
 
@@ -123,6 +126,8 @@ def clean_tree(source: str, digest: str | None = None) -> Tree:
     pinned = _pinned(source)
     if _PYPI.fullmatch(source) or _GIT.fullmatch(source) or _folder_at_ref(source):
         tree = _fetched(pinned)
+    elif source == EMPTY:
+        tree = _keep(Path(), [])
     else:
         tree = _keep(Path(pinned), list(_unignored(Path(pinned))))
     if digest and tree.digest != digest:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from patchgym import settings
-from patchgym.environments import layouts, trees
+from patchgym.environments import trees
 from patchgym.errors import FaultError
 from patchgym.grading import freezing, script, staging
 from patchgym.grading.paths import SourcePaths, doctest_modules, is_plain_path
@@ -213,8 +213,7 @@ class RepairGrader:
         wanted = paths_of(task.bug, task.fix, task.tests.test_patch) | doctest_modules(task)
         wanted = set(filter(is_plain_path, wanted | touched_paths(files)))
         found = await self._surveyor.survey(task, sandbox, wanted)
-        buggy = apply_trusted(layouts.pending_bug(task), dict(found.contents), "bug")
-        return _Tree(task, found, buggy)
+        return _Tree(task, found, staging.buggy_files(task, found))
 
 
 def _guarded_job(tree: _Tree, files: list[FilePatch]) -> tuple[Job, set[str]]:

@@ -49,6 +49,13 @@ def apply_trusted(patch: bytes, tree: Changes, name: str) -> Changes:
         raise FaultError("setup", f"the task's {name} does not apply: {error}") from None
 
 
+def buggy_files(task: Task, found: trees.Survey) -> Changes:
+    """The files that were read, with the task's own files and then its bug."""
+    if outside := [path for path in task.files if not is_plain_path(path)]:
+        raise FaultError("setup", f"the task's file {outside[0]!r} is not a path in the tree")
+    return apply_trusted(layouts.pending_bug(task), {**found.contents, **task.files}, "bug")
+
+
 def paths_of(*patches: bytes) -> set[str]:
     try:
         return {path for patch in patches for path in touched_paths(parse_patch(patch))}
@@ -89,12 +96,12 @@ class Stager:
     async def stage(self, task: Task, sandbox: Sandbox) -> StagedTask:
         wanted = paths_of(task.bug, task.fix, task.tests.test_patch)
         found = await self._surveyor.survey(task, sandbox, wanted)
-        buggy = apply_trusted(layouts.pending_bug(task), dict(found.contents), "bug")
+        buggy = buggy_files(task, found)
         changes = {path: data for path, data in buggy.items() if data != found.contents.get(path)}
         paths = SourcePaths(task, files_with(found.files, changes), found.links)
         if not task.tests.test_patch:  # otherwise the failing tests are not in the tree anyway
             hidden = files_of(task.tests.fail_to_pass) - doctest_modules(task) - wanted
-            changes |= dict.fromkeys(hidden & found.files)
+            changes |= dict.fromkeys(hidden & {*found.files, *task.files})
         script, archive = trees.delivery(changes)
         script += 'rm -rf "$box"\n' + layouts.activate(task) + layouts.hide_tests(task)
         await trees.set_up(sandbox, script + layouts.clear_copies(task, bytecode=True), archive)

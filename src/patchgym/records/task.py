@@ -33,6 +33,8 @@ class Task(Record):
     bug_kind: str = ""
 
     environment: Environment = Environment()
+    files: dict[str, Blob] = {}
+    """Laid over the environment's tree to make the clean one. Tiny programs so share a build."""
     bug: Blob = b""
     """The diff from the clean tree to the buggy one. Empty where the tree holds the bug."""
     fix: Blob = b""
