@@ -8,6 +8,7 @@ import pytest
 
 from patchgym.errors import InputError
 from patchgym.records import Environment, Location, Task, TestPlan
+from patchgym.tasks.splits import SplitSettings
 from patchgym.tasks.store import Entry, TaskFile, write_tasks
 
 FORMAT_1 = Path(__file__).parent / "samples" / "format-1.jsonl"
@@ -148,3 +149,16 @@ def test_a_damaged_file_is_refused_or_read_consistently(path):
         assert [entry.cluster for entry in tasks.entries] == [task.cluster for task in tasks]
         assert (tasks.digest == digest) == (list(tasks) == TASKS)
     assert 50 < opened < 950
+
+
+@pytest.mark.parametrize(
+    ("validation", "test", "empty"), [(0.1, 0.1, ["validation"]), (0, 0.1, []), (0, 0, [])]
+)
+def test_a_split_with_a_share_and_no_task_is_warned_of(tmp_path, caplog, validation, test, empty):
+    splits = SplitSettings(validation=validation, test=test).splits
+    write_tasks(tmp_path / "tasks.jsonl", TASKS, splits=splits)
+    assert [message.split()[1] for message in caplog.messages] == empty
+
+
+def test_shares_that_add_up_to_one_leave_no_train_split():
+    assert SplitSettings(validation=0.7, test=0.3).splits == ["validation", "test"]

@@ -102,7 +102,9 @@ async def check_all(
             if valid_out is not None:
                 valid = (tasks[place] for place, finding in enumerate(findings) if finding is None)
                 controls = {"of": tasks.digest, "repeats": repeats}
-                write_tasks(valid_out, valid, {**tasks.manifest, "controls": controls})
+                splits = {entry.split for entry in tasks.entries}
+                manifest = {**tasks.manifest, "controls": controls}
+                write_tasks(valid_out, valid, manifest, splits=splits)
         except BaseException as error:
             if journal.results and not isinstance(error, InputError):
                 log.info(

@@ -48,7 +48,7 @@ async def make_file(
         journal.rests_on({**_made_with(settings), **facts})
         try:
             tasks = await make_tasks(source, bench, settings, journal)
-            write_tasks(out, tasks, _manifest(tasks, settings))
+            write_tasks(out, tasks, _manifest(tasks, settings), splits=settings.splits)
         except BaseException as error:
             if journal.results and not isinstance(error, InputError):
                 _keep_found(journal, out, settings)

@@ -24,6 +24,13 @@ class SplitSettings(Settings):
             raise ValueError("validation and test add up to more than 1; lower one")
         return self
 
+    @property
+    def splits(self) -> list[Split]:
+        """Those that are given a share."""
+        held_out: dict[Split, float] = {"validation": self.validation, "test": self.test}
+        shares: dict[Split, float] = {"train": 1 - sum(held_out.values()), **held_out}
+        return [split for split, share in shares.items() if share > 0]
+
 
 def split_of(task: Task, settings: SplitSettings) -> Split:
     """By a hash, so that adding or removing tasks never moves the others."""

@@ -7,6 +7,7 @@ opening reads only the few fields at the front of each line; an edited file is c
 import codecs
 import hashlib
 import json
+import logging
 import os
 import shutil
 import tempfile
@@ -20,6 +21,8 @@ from patchgym.errors import InputError, without_credentials
 from patchgym.files import encoding_of, needing_room, replacing
 from patchgym.records import Split, Task
 from patchgym.settings import explain, suggest
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 MAX_LINE_BYTES = 256 * 2**20
@@ -42,8 +45,13 @@ def write_tasks(
     path: str | Path,
     tasks: Iterable[Task],
     manifest: Mapping[str, Any] | Callable[[], Mapping[str, Any]] = dict,
+    *,
+    splits: Iterable[Split] = (),
 ) -> int:
-    """Write all of the file or none of it. A callable `manifest` is asked after the last task."""
+    """Write all of the file or none of it, and warn if one of `splits` gets no task.
+
+    A callable `manifest` is asked after the last task, and `splits` is read then.
+    """
     path = Path(path)
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file; name a file such as tasks.jsonl")
@@ -52,6 +60,7 @@ def write_tasks(
         path.parent.mkdir(parents=True, exist_ok=True)
     digest = hashlib.sha256()
     ids: set[str] = set()
+    filled: set[Split] = set()
     with needing_room(path), tempfile.TemporaryFile(dir=path.parent) as body:
         for task in tasks:
             if task.id in ids:
@@ -59,6 +68,7 @@ def write_tasks(
             if _holds_credentials(task):
                 raise InputError(f"{path}: task {task.id!r}: {_NO_CREDENTIALS}")
             ids.add(task.id)
+            filled.add(task.split)
             line = _line(task)
             digest.update(line)
             body.write(line)
@@ -75,6 +85,11 @@ def write_tasks(
             file.write(json.dumps(header, default=str).encode() + b"\n")
             body.seek(0)
             shutil.copyfileobj(body, file)
+    for split in sorted(set(splits) - filled):
+        log.warning(
+            "the %s split of %s is empty; use more tasks, a larger share or another seed",
+            *(split, path.name),
+        )
     return len(ids)
 
 

@@ -146,7 +146,7 @@ class _Reading:
                     f"so {self._out} was not written\n{self._skipped}".strip()
                 )
 
-        write_tasks(self._out, counted(), self.manifest)
+        write_tasks(self._out, counted(), self.manifest, splits=self._settings.splits)
         if self._absent and (absent := list(self._absent.counts)):
             log.warning(
                 "the source lacks %d of the PASS_TO_PASS tests, such as %s; they are not required",
