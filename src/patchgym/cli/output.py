@@ -59,6 +59,8 @@ def note(text: str) -> None:
 
 def printable(text: str) -> str:
     """Text from tasks and models must not steer the terminal."""
+    if text.replace("\n", "").replace("\t", "").isprintable():
+        return text  # a list of many tasks takes seconds the other way
     return "".join(
         char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text
     )

@@ -11,10 +11,10 @@ import typer
 
 from patchgym.cli.bench import RecipeFlag, bench_facts, on_bench
 from patchgym.cli.importing import import_tasks
+from patchgym.cli.listing import FileArgument, list_tasks, show_task
 from patchgym.cli.output import JsonFlag, SetFlag, check_tasks_out, finish
 from patchgym.overrides import apply_overrides
 
-FileArgument = Annotated[Path, typer.Argument(metavar="FILE", help="A tasks file.")]
 WorkersFlag = Annotated[
     int | None, typer.Option(min=1, help="How many at once. By default, one for each core.")
 ]
@@ -75,6 +75,8 @@ def make(
 
 
 group.command("import")(import_tasks)
+group.command("list")(list_tasks)
+group.command("show")(show_task)
 
 
 @group.command()
