@@ -138,14 +138,15 @@ class RepairGrader:
         *,
         coverage: bool = False,
         only: Sequence[str] | None = None,
+        files: Sequence[str] = (),
     ) -> Observation:
-        """Run every test, or `only` some, on the buggy tree with a patch that is trusted whole."""
+        """Run every test, `only` some, or those of `files`, with a patch that is trusted whole."""
 
         async def run() -> Observation:
             async with fresh() as sandbox:
                 tree = await self._look(task, sandbox, parse_patch(patch))
                 job = tree.job(apply_trusted(patch, tree.buggy, "patch"), only)
-                return await _run(sandbox, replace(job, coverage=coverage))
+                return await _run(sandbox, replace(job, coverage=coverage, files=files))
 
         return await _undisturbed(run)
 

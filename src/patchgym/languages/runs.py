@@ -38,6 +38,8 @@ class Job:
     """Submitted files, by absolute path."""
     only: Sequence[str] | None = None
     """The tests to run. None runs all."""
+    files: Sequence[str] = ()
+    """Where `only` is None: run the tests of these files alone. Helpers may be among them."""
     stop_early: bool = False
     coverage: bool = False
     doctests: Mapping[str, bytes] = field(default_factory=dict)

@@ -20,6 +20,8 @@ class Location(Record):
     function_lines: tuple[int, int] | None = None
     lines: tuple[int, int] | None = None
     """The lines to replace. For removed code, the neighbour that it belongs next to."""
+    commit: str | None = None
+    """The commit that fixed it, where the bug is from a git history."""
 
 
 class Task(Record):
@@ -68,6 +70,7 @@ class Task(Record):
     @property
     def cluster(self) -> str:
         """Tasks of one function are not independent: splits and statistics keep them together."""
-        if self.location is None:
+        # Mined tasks are split by time, and years apart one function has unrelated bugs.
+        if self.location is None or self.location.commit:
             return f"{self.repo}::{self.id}"
         return f"{self.repo}::{self.location.file}::{self.location.function or ''}"

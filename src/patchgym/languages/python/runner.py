@@ -77,7 +77,7 @@ def _test_files(job: Job) -> set[str]:
     """Where the tests to run are. None are named where the framework is to find them all."""
     plan = job.task.tests
     if plan.runner == "pytest":
-        return files_of(job.only or ())
+        return files_of(job.only or ()) or set(job.files)
     return {file.new_path for file in parse_patch(plan.test_patch) if file.new_path}
 
 
