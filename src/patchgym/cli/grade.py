@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from patchgym.cli.bench import RecipeFlag, on_bench
-from patchgym.cli.output import JsonFlag, SetFlag, finish
-from patchgym.cli.tasks import FileArgument, WorkersFlag
+from patchgym.cli.output import JsonFlag, SetFlag, WorkersFlag, finish
+from patchgym.cli.tasks import FileArgument
 from patchgym.errors import FaultError, InputError
 
 if TYPE_CHECKING:

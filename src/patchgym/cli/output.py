@@ -16,6 +16,10 @@ SetFlag = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change one setting, such as sandbox.name."),
 ]
+WorkersFlag = Annotated[
+    int | None, typer.Option(min=1, help="How many at once. By default, one for each core.")
+]
+ResumeFlag = Annotated[bool, typer.Option("--resume", help="Go on where this command stopped.")]
 
 _printed_json = False
 

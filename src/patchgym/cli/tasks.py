@@ -12,13 +12,10 @@ import typer
 from patchgym.cli.bench import RecipeFlag, bench_facts, on_bench
 from patchgym.cli.importing import import_tasks
 from patchgym.cli.listing import FileArgument, list_tasks, show_task
-from patchgym.cli.output import JsonFlag, SetFlag, check_tasks_out, finish
+from patchgym.cli.mining import mine
+from patchgym.cli.output import JsonFlag, ResumeFlag, SetFlag, WorkersFlag, check_tasks_out, finish
 from patchgym.overrides import apply_overrides
 
-WorkersFlag = Annotated[
-    int | None, typer.Option(min=1, help="How many at once. By default, one for each core.")
-]
-ResumeFlag = Annotated[bool, typer.Option("--resume", help="Go on where this command stopped.")]
 MOST_LISTED = 50
 
 app = typer.Typer()
@@ -74,6 +71,7 @@ def make(
     )
 
 
+group.command()(mine)
 group.command("import")(import_tasks)
 group.command("list")(list_tasks)
 group.command("show")(show_task)

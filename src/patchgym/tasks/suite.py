@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from patchgym.errors import InputError
 from patchgym.grading.paths import SourcePaths
@@ -35,13 +35,7 @@ class _Scope:
 
     @property
     def plan(self) -> TestPlan:
-        # Processor time, unlike the clock, does not depend on how busy the machine is.
-        cpu_s = _allowance(self.clean.cpu_seconds)
-        return TestPlan(
-            pass_to_pass=tuple(sorted(self.tests)),
-            cpu_s=cpu_s,
-            timeout_s=12 * max(cpu_s, _allowance(self.clean.seconds / 12)),
-        )
+        return TestPlan(pass_to_pass=tuple(sorted(self.tests)), **limits_after(self.clean))
 
     @property
     def leash(self) -> TestPlan:
@@ -157,6 +151,12 @@ def _verdict(run: Observation, tests: Collection[str]) -> Dropped | None:
     if not _with_status(run, "passed", "failed", "error").issuperset(tests):
         return "too destructive"  # it broke an import, ended the process or made tests skip
     return None if _failing(run) else "not caught"
+
+
+def limits_after(run: Observation) -> dict[str, Any]:
+    """A task's limits. Processor time, unlike the clock, does not depend on the machine's load."""
+    cpu_s = _allowance(run.cpu_seconds)
+    return {"cpu_s": cpu_s, "timeout_s": 12 * max(cpu_s, _allowance(run.seconds / 12))}
 
 
 def _allowance(seconds: float) -> float:

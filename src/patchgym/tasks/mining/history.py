@@ -41,7 +41,9 @@ class Change:
     commit: Commit
     files: tuple[FileChange, ...]
     """Without symbolic links and submodules."""
-    branch: tuple[Commit, ...] = ()
+    landed: datetime
+    """When it reached the main line: for a commit of a branch, the time of the merge."""
+    branch: tuple[Commit, ...]
     """The commits that a merge brings in, oldest first."""
 
 
@@ -70,13 +72,16 @@ class History:
         The commits of a branch follow their merge, unless `whole` lets the merge stand for them.
         """
         covered: set[Commit] = set()
+        main_line: tuple[str, ...] = (self.head,)
         for start in range(0, len(self._order), _DIFFS_AT_ONCE):
             chunk = self._order[start : start + _DIFFS_AT_ONCE]
-            files = self._diffs([commit for commit, _ in chunk])
+            files = self.diffs([commit for commit, _ in chunk])
             for at, (commit, merged) in enumerate(chunk, start + 1):
+                if commit.sha in main_line:
+                    main_line, landed = commit.parents[:1], commit.time
                 if commit not in covered:
                     branch = tuple(each for each, _ in reversed(self._order[at : at + merged]))
-                    change = Change(commit, files.get(commit.sha, ()), branch)
+                    change = Change(commit, files.get(commit.sha, ()), landed, branch)
                     if branch and whole(change):
                         covered.update(branch)
                     yield change
@@ -92,27 +97,8 @@ class History:
             contents[blob], at = output[start : start + size], start + size + 1
         return [(contents.get(file.before), contents.get(file.after)) for file in files]
 
-    def _in_order_of_landing(self) -> list[tuple[Commit, int]]:
-        """Newest first, each with the number of commits behind it that it merged."""
-        landed: list[tuple[Commit, int]] = []
-        seen: set[str] = set()
-        branch_starts: dict[str, int] = {}
-        pending = [(self.head, 0)]
-        while pending:  # depth first, and so a commit lands once all of its parents have
-            sha, parents_done = pending.pop()
-            commit = self._commits[sha]
-            if parents_done == 1:
-                branch_starts[sha] = len(landed)
-            if parents_done == len(commit.parents):
-                landed.append((commit, len(landed) - branch_starts.get(sha, len(landed))))
-                seen.add(sha)
-            else:
-                pending.append((sha, parents_done + 1))
-                if commit.parents[parents_done] not in seen:
-                    pending.append((commit.parents[parents_done], 0))
-        return landed[::-1]
-
-    def _diffs(self, commits: Sequence[Commit]) -> dict[str, tuple[FileChange, ...]]:
+    def diffs(self, commits: Sequence[Commit]) -> dict[str, tuple[FileChange, ...]]:
+        """By the commit's id. One that changes nothing, or has no parent, is left out."""
         pairs = [f"{commit.sha} {commit.parents[0]}" for commit in commits if commit.parents]
         options = ("--stdin", "-r", "-z", "--raw", "--numstat", "--no-renames")
         fields = iter(self._git("diff-tree", *options, lines=pairs).split(b"\0")[:-1])
@@ -133,6 +119,26 @@ class History:
                     old, new = blobs.pop(path)
                     files.append(FileChange(os.fsdecode(path), old, new, lines))
         return {sha: tuple(files) for sha, files in diffs.items()}
+
+    def _in_order_of_landing(self) -> list[tuple[Commit, int]]:
+        """Newest first, each with the number of commits behind it that it merged."""
+        landed: list[tuple[Commit, int]] = []
+        seen: set[str] = set()
+        branch_starts: dict[str, int] = {}
+        pending = [(self.head, 0)]
+        while pending:  # depth first, and so a commit lands once all of its parents have
+            sha, parents_done = pending.pop()
+            commit = self._commits[sha]
+            if parents_done == 1:
+                branch_starts[sha] = len(landed)
+            if parents_done == len(commit.parents):
+                landed.append((commit, len(landed) - branch_starts.get(sha, len(landed))))
+                seen.add(sha)
+            else:
+                pending.append((sha, parents_done + 1))
+                if commit.parents[parents_done] not in seen:
+                    pending.append((commit.parents[parents_done], 0))
+        return landed[::-1]
 
     def _git(self, *arguments: str, lines: Sequence[str] = ()) -> bytes:
         result = subprocess.run(

@@ -1,0 +1,98 @@
+"""Finds the tests that fail before a fix and pass after it, twice over."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from patchgym.grading.repair import RepairGrader
+from patchgym.languages.runs import Observation
+from patchgym.records import Submission, Task
+from patchgym.tasks.mining.reasons import Skip
+from patchgym.tasks.suite import limits_after
+from patchgym.tasks.workbench import Workbench
+
+FIRST_RUN_LIMITS = {"cpu_s": 600.0, "timeout_s": 1800.0}
+GRADINGS = 3
+
+
+@dataclass(frozen=True)
+class Validated:
+    task: Task
+    failures: dict[str, str]
+    """Of the tests that must come to pass."""
+    again: dict[str, str]
+    """The same, in the second run."""
+
+
+async def validate(task: Task, files: Sequence[str], bench: Workbench) -> Validated | Skip:
+    """Runs the tests of `files`, or all if those hold none. A test that varies is not required."""
+    observe = partial(RepairGrader().observe, fresh=partial(bench.fresh, task))
+    task = _planned(task, **FIRST_RUN_LIMITS)
+    after = await observe(task, task.fix, files=files)
+    if files and after.ended == "finished" and not after.statuses and not after.broken:
+        after = await observe(task, task.fix, files=(files := ()))
+    passing = _with_status(after, "passed")
+    if after.timed_out or not passing:
+        return Skip("fails_after", _trouble(after))
+
+    task = _planned(task, **limits_after(after))
+    first = await observe(task, b"", files=files)
+    if first.timed_out:
+        return Skip("endless", "before the fix, the tests run out of time")
+    if not (failing := _failing(first, passing)):
+        # If new tests fail with the fix too, the environment is the likely cause.
+        if after.broken or _with_status(after, "failed", "error"):
+            return Skip("fails_after", _trouble(after))
+        return Skip("passes_before")
+    passing &= _with_status(first, "passed")
+
+    second = await observe(task, b"", only=sorted(failing | passing))
+    if second.timed_out:
+        return Skip("flaky", "before the fix, the tests ran out of time once")
+    failing, passing = _failing(second, failing), passing & _with_status(second, "passed")
+
+    for _ in range(GRADINGS):
+        if not failing:
+            return Skip("flaky", "no test both fails twice before the fix and passes twice after")
+        task = _planned(
+            task, fail_to_pass=tuple(sorted(failing)), pass_to_pass=tuple(sorted(passing))
+        )
+        grade = await bench.grade(task, Submission(patch=task.fix))
+        if grade.resolved:
+            return Validated(task, _failures(first, failing), _failures(second, failing))
+        varying = {test for test, got in grade.tests.items() if got not in ("passed", "not_run")}
+        if grade.reason != "tests_failed" or not varying:
+            break
+        failing, passing = failing - varying, passing - varying
+    return Skip("fix_not_paid", f"{grade.reason}: {grade.detail}")
+
+
+def _planned(task: Task, **fields: object) -> Task:
+    return task.model_copy(update={"tests": task.tests.model_copy(update=fields)})
+
+
+def _with_status(run: Observation, *statuses: str) -> set[str]:
+    return {test for test, status in run.statuses.items() if status in statuses}
+
+
+def _failing(run: Observation, among: set[str]) -> set[str]:
+    """A test that is absent fails too, if something did not load or compile."""
+    failing = _with_status(run, "failed", "error")
+    if run.broken or not run.statuses or run.ended == "crashed":
+        failing |= among - (run.statuses.keys() - _with_status(run, "not_run"))
+    return failing & among
+
+
+def _failures(run: Observation, failing: set[str]) -> dict[str, str]:
+    def unloaded(test: str) -> str:
+        causes = [cause for place, cause in run.broken.items() if test.startswith(place)]
+        return next(iter([*causes, *run.broken.values()]), "")
+
+    return {test: run.failures.get(test) or unloaded(test) for test in failing}
+
+
+def _trouble(run: Observation) -> str:
+    if run.timed_out:
+        return "the tests run out of time"
+    causes = (f"{place}: {cause}" for place, cause in (run.broken | run.failures).items())
+    return next(causes, run.log or "no test ran")
