@@ -5,6 +5,7 @@ import pytest
 
 # The models are tiny, and threads that must share their cores with other tests collapse.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["UV_PYTHON_DOWNLOADS"] = "never"
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 

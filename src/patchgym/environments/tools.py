@@ -22,7 +22,9 @@ Result = TypeVar("Result")
 
 TOOL_TIMEOUT_S = 3600
 _CANCELLED: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
-_OFFLINE = re.compile(r"(?i)connection (broken|refused|timed out)|could not resolve host")
+_OFFLINE = re.compile(
+    r"(?i)connection (broken|refused|timed out)|could not resolve host|error sending request"
+)
 # A process group would be simpler, but ssh could not ask for a passphrase from one.
 _KILL_TREE = """
 import contextlib, psutil, sys

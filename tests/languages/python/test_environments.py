@@ -1,5 +1,6 @@
 import asyncio
 import zipfile
+from pathlib import Path
 from uuid import uuid4
 
 import pytest
@@ -102,10 +103,11 @@ async def test_another_python(tmp_path, version):
 def test_projects_with_equal_dependencies_share_their_files(tmp_path):
     def pytest_file(folder):
         spec = build_environment(Environment(source=str(folder))).for_agent
-        return next(spec.tree.parent.glob("venv/lib/*/site-packages/pytest/__init__.py"))
+        return next(Path(spec.env["VIRTUAL_ENV"]).glob("lib/*/site-packages/pytest/__init__.py"))
 
     one = pytest_file(write_sample_repo(tmp_path / "one"))
-    other = pytest_file(write_files(write_sample_repo(tmp_path / "other"), {"more.py": ""}))
+    renamed = {"pyproject.toml": FILES["pyproject.toml"].replace("shop", "store")}
+    other = pytest_file(write_files(write_sample_repo(tmp_path / "other"), renamed))
     assert one != other
     assert one.samefile(other)
 
@@ -152,6 +154,6 @@ def test_a_failed_build_is_not_remembered(tmp_path, monkeypatch):
     pyproject = f'[project]\nname = "shop"\ndynamic = ["version"]\n# {uuid4()}'
     write_files(write_sample_repo(tmp_path), {"pyproject.toml": pyproject})
     for build in (interrupted, built):
-        monkeypatch.setattr("patchgym.languages.python.project._build_wheel", build)
+        monkeypatch.setattr("patchgym.languages.python.legacy.project._build_wheel", build)
         tree = build_environment(task_of(tmp_path).environment).for_agent.tree
         assert (tree / "src/shop/_version.py").exists() == (build is built)

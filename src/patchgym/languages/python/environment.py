@@ -1,12 +1,14 @@
 """Builds the environment of a source: its clean tree, and a Python that has its dependencies.
 
 The project itself is never installed, since that copy would hold every fix. As after an editable
-install, the Python imports it from the sandbox's working folder, and has only its metadata.
+install, the Python imports it from the sandbox's working folder, and has only its metadata. So
+trees with the same metadata, such as neighbouring commits, share one virtual environment.
 """
 
 import logging
 import shutil
 from dataclasses import replace
+from functools import cache, partial
 from importlib.metadata import Distribution, distributions
 from pathlib import Path
 
@@ -15,12 +17,15 @@ from packaging.utils import canonicalize_name
 from patchgym.environments.cache import cached, key_of, link_or_copy
 from patchgym.environments.prepared import Prepared
 from patchgym.environments.sources import Tree, clean_tree, source_name
-from patchgym.environments.tools import run_tool
-from patchgym.languages.python.installing import create_venv, installed
-from patchgym.languages.python.interpreters import Interpreter, find_interpreter
-from patchgym.languages.python.project import Project, import_roots, read_project, supported_pythons
+from patchgym.errors import InputError
+from patchgym.languages.python import legacy
+from patchgym.languages.python.bytecode import precompile
+from patchgym.languages.python.installing import Installer, create_venv
+from patchgym.languages.python.interpreters import Interpreter, choose_interpreter
+from patchgym.languages.python.locks import pinned_python, supported_pythons
+from patchgym.languages.python.project import Project
 from patchgym.languages.python.pytest_options import usable_options
-from patchgym.languages.python.requirements import requirements_of
+from patchgym.languages.python.requirements import Workspace
 from patchgym.records import Environment, SandboxSpec
 
 log = logging.getLogger(__name__)
@@ -32,76 +37,98 @@ import sys
 from {module} import {first}
 sys.exit({attr}())
 """
-# pytest keeps its own bytecode of test modules. A version that can move it also checks its hash.
-# Rewriting is slow, so a huge suite gets only a start.
-_REWRITE_TESTS = """
-import time
-from pathlib import Path
-from _pytest.assertion.rewrite import PYC_TAIL, _fix_code_filename, _rewrite_test, _write_pyc_fp
-for path in sorted(Path().rglob("*test*.py")):
-    if time.process_time() > 15:
-        break
-    if path.match("test_*") or path.match("*_test.py") or path.name == "conftest.py":
-        rewritten = _rewrite_test(path, None)
-        with open(path.parent / "__pycache__" / (path.stem + PYC_TAIL), "wb") as file:
-            _write_pyc_fp(file, *rewritten)
+_POINTER = """\
+import os, sys
+workdir = os.environ.get("PATCHGYM_WORKDIR", {workdir!a})
+sys.path += [os.path.normpath(os.path.join(workdir, root)) for root in {roots!a}]
+
+class Renamed:
+    folders = {renamed!a}
+
+    def find_spec(self, name, path=None, target=None):
+        if name in self.folders:
+            from importlib.util import spec_from_file_location
+            file = os.path.normpath(os.path.join(workdir, self.folders[name], "__init__.py"))
+            return spec_from_file_location(name, file)
+
+if Renamed.folders:
+    sys.meta_path.insert(0, Renamed())
 """
 
 
 def build_environment(environment: Environment) -> Prepared:
-    source = environment.source
+    source, workdir = environment.source, environment.workdir
     assert source is not None
     tree = clean_tree(source, environment.tree_digest)
-    python = find_interpreter(environment.python, supported_pythons(tree.path))
-    project = read_project(tree, python)
-    requirements = requirements_of(tree.path, project, python.version, environment.requirements)
+    install = _install if environment.rules > 1 or environment.as_of else legacy.install
+    python, projects, packages = install(tree, environment)
+    generated = {path: built for each in projects for path, built in each.generated.items()}
 
-    def build(draft: Path) -> None:
-        log.info("building the environment of %s", source_name(source))
-        packages = installed(python, requirements)
-        _lay_out_venv(draft / "venv", packages, python, project)
-        _point_at_tree(draft / "venv" / python.site_packages, tree, environment.workdir)
-        shutil.copytree(tree.path, draft / "tree", symlinks=True)
-        if project.wheel:
-            _add_generated_files(project.wheel, draft / "tree")
-        _precompile(draft / "tree", draft / "compiled", packages)
+    def lay_out_tree(draft: Path) -> None:
+        log.debug("building the environment of %s", source_name(source))
+        for name in ("compiled", "tree") if generated else ("compiled",):
+            shutil.copytree(tree.path, draft / name, symlinks=True)
+            for path, built in generated.items():
+                if (draft / name / path).parent.is_dir():
+                    shutil.copy(built, draft / name / path)
+        precompile(draft / "compiled", python, packages)
         (draft / "pytest-options").write_text(usable_options(tree.path, packages))
-        (draft / "empty").mkdir()
 
-    identity = (tree.digest, python.version, environment.workdir, project.name, LAYOUT_VERSION)
-    # One that was made while the project's build failed must not outlast that failure.
-    parts = (identity, python.executable, requirements, *filter(None, [project.wheel]))
-    folder = cached("environments", key_of(*parts), build)
-    venv = folder / "venv"
+    metadata = [replace(project, generated={}) for project in projects]
+    lay_out_venv = partial(_lay_out_venv, packages, python, metadata, workdir)
+    shared = cached("venvs", key_of(packages.name, metadata, workdir), lay_out_venv)
+    own = cached("environments", key_of(tree.digest, packages.name, generated), lay_out_tree)
+    venv = shared / "venv"
     env = {"PATH": str(venv / "bin"), "VIRTUAL_ENV": str(venv)}
-    if options := (folder / "pytest-options").read_text():
+    if options := (own / "pytest-options").read_text():
         env["PYTEST_ADDOPTS"] = options
-    mounts = {str(venv): venv, **interpreter_mounts(python, folder / "empty")}
-    spec = SandboxSpec(environment.workdir, tree=folder / "tree", mounts=mounts, env=env)
-    pins = sorted((found.name, found.version) for found in _packages_in(venv, python))
-    return Prepared(spec, replace(spec, tree=folder / "compiled"), key_of(identity, pins))
+    mounts = {str(venv): venv, **interpreter_mounts(python, shared / "empty")}
+    spec = SandboxSpec(
+        workdir, tree=own / "tree" if generated else tree.path, mounts=mounts, env=env
+    )
+    identity = (tree.digest, python.version, workdir, projects[0].name, LAYOUT_VERSION)
+    digest = key_of(identity, _versions(venv, python))
+    return Prepared(spec, replace(spec, tree=own / "compiled"), digest)
+
+
+def _install(tree: Tree, environment: Environment) -> tuple[Interpreter, list[Project], Path]:
+    root, as_of = tree.path, environment.as_of
+    try:
+        supported, preferred = supported_pythons(root), pinned_python(root)
+        python = choose_interpreter(environment.python, supported, preferred, as_of)
+        installer = Installer.as_of(python, as_of)
+        workspace = Workspace(tree, installer)
+        attempts = workspace.attempts(environment.requirements)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise InputError(
+            "the source's pyproject.toml, Pipfile or lock file lacks an entry or has one of the "
+            f"wrong type ({error}); check it with the tool that it is for"
+        ) from error
+    return python, list(workspace.projects.values()), installer.installed(attempts)
+
+
+@cache
+def _versions(venv: Path, python: Interpreter) -> list[tuple[str, str]]:
+    return sorted((found.name, found.version) for found in _packages_in(venv, python))
 
 
 def _packages_in(venv: Path, python: Interpreter) -> list[Distribution]:
     return list(distributions(path=[str(venv / python.site_packages)]))
 
 
-def _lay_out_venv(venv: Path, packages: Path, python: Interpreter, project: Project) -> None:
-    create_venv(python, venv)
+def _lay_out_venv(
+    packages: Path, python: Interpreter, projects: list[Project], workdir: str, draft: Path
+) -> None:
+    (draft / "empty").mkdir()
+    create_venv(python, venv := draft / "venv")
     site = venv / python.site_packages
     shutil.copytree(
         packages / python.site_packages, site, copy_function=link_or_copy, dirs_exist_ok=True
     )
-    name = canonicalize_name(project.name)
-    for package in _packages_in(venv, python):
-        # A dependency may have pulled the project in, and pip carries copies of many projects.
-        if canonicalize_name(package.name) in (name, "pip"):
-            for file in package.files or ():
-                (site / file).unlink(missing_ok=True)
-    for folder in sorted(site.rglob("*"), reverse=True):
-        if folder.is_dir() and not any(folder.iterdir()):
-            folder.rmdir()
-    if name:
+    own = {canonicalize_name(project.name): project for project in projects if project.name}
+    # A dependency may have pulled the project in, and pip carries copies of many projects.
+    _uninstall({*own, "pip"}, venv, python)
+    for name, project in own.items():
         info = site / f"{name.replace('-', '_')}-0.dist-info"
         info.mkdir()
         fields = ["Metadata-Version: 2.1", f"Name: {project.name}", f"Version: {project.version}"]
@@ -115,35 +142,25 @@ def _lay_out_venv(venv: Path, packages: Path, python: Interpreter, project: Proj
                 first = point.attr.partition(".")[0]
                 script.write_text(_SCRIPT.format(module=point.module, first=first, attr=point.attr))
                 script.chmod(0o755)
-
-
-def _point_at_tree(site: Path, tree: Tree, workdir: str) -> None:
-    (site / "patchgym.pth").write_text(
-        f"import os, sys; sys.path += [os.path.normpath(os.path.join("
-        f"os.environ.get('PATCHGYM_WORKDIR', {workdir!a}), root)) "
-        f"for root in {import_roots(tree.path)!a}]\n"
-    )
+    roots = list(dict.fromkeys([*(root for each in projects for root in each.roots), "."]))
+    renamed = {name: folder for each in projects for name, folder in each.renamed.items()}
+    pointer = _POINTER.format(workdir=workdir, roots=roots, renamed=renamed)
+    (site / "_patchgym_tree.py").write_text(pointer)
+    (site / "patchgym.pth").write_text("import _patchgym_tree\n")
     (site / "sitecustomize.py").touch()  # found first, so that one in the tree never runs
 
 
-def _precompile(plain: Path, compiled: Path, packages: Path) -> None:
-    """Bytecode that is checked against a hash of its source, and so can never be stale."""
-    shutil.copytree(plain, compiled, symlinks=True)
-    python = [str(packages / "bin/python"), "-I", "-B"]
-    flags = ["-q", "--invalidation-mode", "checked-hash"]
-    # Either may fail, as on files that are not meant to compile, which only costs time later.
-    run_tool([*python, "-m", "compileall", *flags, "."], failure=None, cwd=compiled)
-    run_tool([*python, "-c", _REWRITE_TESTS], failure=None, cwd=compiled)
-
-
-def _add_generated_files(wheel: Path, tree: Path) -> None:
-    """What only a build makes, such as `_version.py` and extension modules."""
-    for root in import_roots(tree):
-        for built in (*wheel.glob("*/**/*.py"), *wheel.rglob("*.so")):
-            target = tree / root / built.relative_to(wheel)
-            source = target.with_name(target.name.partition(".")[0] + ".py")
-            if target.parent.is_dir() and not target.exists() and not source.exists():
-                shutil.copy(built, target)
+def _uninstall(names: set[str], venv: Path, python: Interpreter) -> None:
+    site = venv / python.site_packages
+    for package in _packages_in(venv, python):
+        if canonicalize_name(package.name) in names:
+            for file in package.files or ():
+                (site / file).unlink(missing_ok=True)
+                for compiled in (site / file).parent.glob(f"__pycache__/{file.stem}.*.pyc"):
+                    compiled.unlink()
+    for folder in sorted(site.rglob("*"), reverse=True):
+        if folder.is_dir() and not any(folder.iterdir()):
+            folder.rmdir()
 
 
 def interpreter_mounts(python: Interpreter, empty: Path) -> dict[str, Path]:

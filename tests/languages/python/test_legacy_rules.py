@@ -4,8 +4,8 @@ from support.sample_repo import write_files
 from patchgym.environments.sources import Tree
 from patchgym.errors import InputError
 from patchgym.languages.python.interpreters import find_interpreter
-from patchgym.languages.python.project import import_roots, read_project
-from patchgym.languages.python.requirements import requirements_of
+from patchgym.languages.python.legacy.project import import_roots, read_project
+from patchgym.languages.python.legacy.requirements import requirements_of
 
 HEAD = '[project]\nname = "shop"\nversion = "1"\n'
 
