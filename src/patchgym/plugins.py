@@ -21,8 +21,9 @@ from patchgym.errors import InputError, PatchgymError, describe
 from patchgym.settings import Settings, suggest
 
 Kind = Literal[
-    "sandbox", "agent", "grader", "sampler", "family", "reward", "algorithm", "task_sampler"
-]
+    "sandbox", "agent", "grader", "sampler", "family", "reward", "algorithm", "task_sampler",
+    "language",
+]  # fmt: skip
 _FILE_MODULE = "patchgym_plugin_"  # and the file's path in hex
 
 BUILT_IN: dict[Kind, dict[str, str]] = {
@@ -46,6 +47,10 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
     "sampler": {
         "embedded": "patchgym.sampling.embedded:EmbeddedSampler",
         "vllm": "patchgym.sampling.vllm:VllmSampler",
+    },
+    "language": {
+        "python": "patchgym.languages.python.language:Python",
+        "go": "patchgym.languages.go.language:Go",
     },
     "family": {
         "llama": "patchgym.models.families:LLAMA",

@@ -16,6 +16,10 @@ SetFlag = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change one setting, such as sandbox.name."),
 ]
+WorkersFlag = Annotated[
+    int | None, typer.Option(min=1, help="How many at once. By default, one for each core.")
+]
+ResumeFlag = Annotated[bool, typer.Option("--resume", help="Go on where this command stopped.")]
 
 _printed_json = False
 
@@ -44,7 +48,7 @@ def print_json_error(message: str, status: int) -> None:
 
 def check_tasks_out(path: Path) -> None:
     """Before minutes of work, not after."""
-    from patchgym.tasks.sources import is_tasks_file
+    from patchgym.environments.sources import is_tasks_file
 
     if path.is_file() and path.stat().st_size and not is_tasks_file(path):
         raise InputError(f"{path} exists and is no tasks file; remove it, or name another")
@@ -59,6 +63,8 @@ def note(text: str) -> None:
 
 def printable(text: str) -> str:
     """Text from tasks and models must not steer the terminal."""
+    if text.replace("\n", "").replace("\t", "").isprintable():
+        return text  # a list of many tasks takes seconds the other way
     return "".join(
         char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text
     )

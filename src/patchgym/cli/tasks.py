@@ -11,14 +11,11 @@ import typer
 
 from patchgym.cli.bench import RecipeFlag, bench_facts, on_bench
 from patchgym.cli.importing import import_tasks
-from patchgym.cli.output import JsonFlag, SetFlag, check_tasks_out, finish
+from patchgym.cli.listing import FileArgument, list_tasks, show_task
+from patchgym.cli.mining import mine
+from patchgym.cli.output import JsonFlag, ResumeFlag, SetFlag, WorkersFlag, check_tasks_out, finish
 from patchgym.overrides import apply_overrides
 
-FileArgument = Annotated[Path, typer.Argument(metavar="FILE", help="A tasks file.")]
-WorkersFlag = Annotated[
-    int | None, typer.Option(min=1, help="How many at once. By default, one for each core.")
-]
-ResumeFlag = Annotated[bool, typer.Option("--resume", help="Go on where this command stopped.")]
 MOST_LISTED = 50
 
 app = typer.Typer()
@@ -74,7 +71,10 @@ def make(
     )
 
 
+group.command()(mine)
 group.command("import")(import_tasks)
+group.command("list")(list_tasks)
+group.command("show")(show_task)
 
 
 @group.command()

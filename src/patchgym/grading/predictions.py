@@ -9,7 +9,7 @@ from patchgym.data import DataRow, read_rows
 from patchgym.errors import InputError
 from patchgym.files import encoding_of
 from patchgym.grading.freezing import MAX_SUBMISSION_BYTES
-from patchgym.grading.patches import PatchError, parse_patch
+from patchgym.patches import PatchError, parse_patch
 
 
 @dataclass(frozen=True)

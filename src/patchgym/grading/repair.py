@@ -11,9 +11,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from patchgym import settings
+from patchgym.environments import trees
 from patchgym.errors import FaultError
-from patchgym.grading import freezing, layouts, staging, trees
-from patchgym.grading.patches import (
+from patchgym.grading import freezing, script, staging
+from patchgym.grading.paths import SourcePaths, doctest_modules, is_plain_path
+from patchgym.grading.staging import apply_trusted, files_with, paths_of
+from patchgym.grading.verdict import RewardKind, judge, needs_reference
+from patchgym.languages.registry import language_of
+from patchgym.languages.runs import Job, Observation
+from patchgym.patches import (
     Changes,
     FilePatch,
     PatchError,
@@ -22,11 +28,6 @@ from patchgym.grading.patches import (
     parse_patch,
     touched_paths,
 )
-from patchgym.grading.runners import go, python, script
-from patchgym.grading.runs import Job, Observation
-from patchgym.grading.sources import SourcePaths, doctest_modules, is_plain_path
-from patchgym.grading.staging import apply_trusted, files_with, paths_of
-from patchgym.grading.verdict import RewardKind, judge, needs_reference
 from patchgym.protocols import FreshSandbox, Sandbox
 from patchgym.records import Grade, Submission, Task
 from patchgym.sandbox.session import was_killed
@@ -137,14 +138,15 @@ class RepairGrader:
         *,
         coverage: bool = False,
         only: Sequence[str] | None = None,
+        files: Sequence[str] = (),
     ) -> Observation:
-        """Run every test, or `only` some, on the buggy tree with a patch that is trusted whole."""
+        """Run every test, `only` some, or those of `files`, with a patch that is trusted whole."""
 
         async def run() -> Observation:
             async with fresh() as sandbox:
                 tree = await self._look(task, sandbox, parse_patch(patch))
                 job = tree.job(apply_trusted(patch, tree.buggy, "patch"), only)
-                return await _run(sandbox, replace(job, coverage=coverage))
+                return await _run(sandbox, replace(job, coverage=coverage, files=files))
 
         return await _undisturbed(run)
 
@@ -212,8 +214,7 @@ class RepairGrader:
         wanted = paths_of(task.bug, task.fix, task.tests.test_patch) | doctest_modules(task)
         wanted = set(filter(is_plain_path, wanted | touched_paths(files)))
         found = await self._surveyor.survey(task, sandbox, wanted)
-        buggy = apply_trusted(layouts.pending_bug(task), dict(found.contents), "bug")
-        return _Tree(task, found, buggy)
+        return _Tree(task, found, staging.buggy_files(task, found))
 
 
 def _guarded_job(tree: _Tree, files: list[FilePatch]) -> tuple[Job, set[str]]:
@@ -261,7 +262,7 @@ async def _undisturbed(run: Callable[[], Awaitable[Observation]]) -> Observation
 
 async def _run(sandbox: Sandbox, job: Job, waiting_s: int | None = None) -> Observation:
     """Ends as timed out once its processes have all been idle for `waiting_s`."""
-    run = {"go": go.run, "script": script.run}.get(job.task.tests.runner, python.run)
+    run = script.run if job.task.tests.runner == "script" else language_of(job.task).run
     started, waited_s, clock = time.monotonic(), 0, asyncio.timeout(None)
     listeners = getattr(sandbox, "on_pulse", [])
 

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from patchgym.environments import trees
 from patchgym.errors import FaultError, InputError, faults_as
-from patchgym.grading import trees
-from patchgym.grading.patches import apply_patch, parse_patch
 from patchgym.grading.repair import RepairGrader
+from patchgym.patches import apply_patch, parse_patch
 from patchgym.protocols import Sandbox
 from patchgym.records import Grade, Submission, Task
 from patchgym.sandbox.session import was_killed

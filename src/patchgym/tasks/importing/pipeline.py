@@ -17,17 +17,18 @@ from pydantic_core import PydanticSerializationError
 from patchgym import __version__
 from patchgym.concurrency import cores, map_bounded
 from patchgym.data import DataRow, data_files, read_file
+from patchgym.environments import sources
 from patchgym.errors import FaultError, InputError
+from patchgym.languages.python import requirements
+from patchgym.languages.python.interpreters import find_interpreter
 from patchgym.records import Environment, Task, derive_seed
 from patchgym.settings import explain
-from patchgym.tasks import requirements, sources
 from patchgym.tasks.importing import folders
 from patchgym.tasks.importing.absent import AbsentTests
 from patchgym.tasks.importing.locations import locate
 from patchgym.tasks.importing.reasons import Skip, Skipped
 from patchgym.tasks.importing.settings import ImportSettings
 from patchgym.tasks.importing.swe import SweRow
-from patchgym.tasks.interpreters import find_interpreter
 from patchgym.tasks.splits import split_of
 from patchgym.tasks.store import TaskFile, write_tasks
 
@@ -145,7 +146,7 @@ class _Reading:
                     f"so {self._out} was not written\n{self._skipped}".strip()
                 )
 
-        write_tasks(self._out, counted(), self.manifest)
+        write_tasks(self._out, counted(), self.manifest, splits=self._settings.splits)
         if self._absent and (absent := list(self._absent.counts)):
             log.warning(
                 "the source lacks %d of the PASS_TO_PASS tests, such as %s; they are not required",
