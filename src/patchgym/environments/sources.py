@@ -16,6 +16,7 @@ from packaging.utils import canonicalize_name
 from patchgym.environments.cache import cached, key_of
 from patchgym.environments.git import check_out, clone_of, git, repository_in, resolve
 from patchgym.environments.releases import unpack_release
+from patchgym.environments.submodules import add_submodules, name_missing
 from patchgym.errors import InputError, without_credentials
 from patchgym.progress import JOURNAL_START
 
@@ -124,8 +125,12 @@ def clean_tree(source: str, digest: str | None = None) -> Tree:
     if digest and re.fullmatch(r"[0-9a-f]{64}", digest) and cached("trees", digest).is_dir():
         return Tree(cached("trees", digest), digest)
     pinned = _pinned(source)
-    if _PYPI.fullmatch(source) or _GIT.fullmatch(source) or _folder_at_ref(source):
-        tree = _fetched(pinned)
+    if _PYPI.fullmatch(source):
+        tree = _fetched(pinned, submodules=False)
+    elif _GIT.fullmatch(source) or _folder_at_ref(source):
+        tree = _fetched(pinned, submodules=not digest)  # tasks may have been made without them
+        if digest and tree.digest != digest:
+            tree = _fetched(pinned, submodules=True)
     elif source == EMPTY:
         tree = _keep(Path(), [])
     else:
@@ -147,34 +152,47 @@ def _folder(source: str) -> Path:
     return Path(source).expanduser().resolve()
 
 
-def _fetched(source: str) -> Tree:
+def _fetched(source: str, *, submodules: bool) -> Tree:
     def fetch(draft: Path) -> None:
         with tempfile.TemporaryDirectory(dir=draft) as scratch:
+            root, whole = Path(scratch), True
             if source.startswith("pypi:"):
                 log.info("fetching %s", source)
-                root = unpack_release(source.removeprefix("pypi:"), Path(scratch))
+                root = unpack_release(source.removeprefix("pypi:"), root)
             else:
-                root = _clone(source, Path(scratch))
-            files = [path.relative_to(root) for path in root.rglob("*")]
-            (draft / "digest").write_text(_keep(root, files).digest)
+                whole = _clone(source, root, submodules=submodules)
+            tree = _keep(root, [path.relative_to(root) for path in root.rglob("*")])
+        if not whole:
+            raise _Incomplete(tree)
+        (draft / "digest").write_text(tree.digest)
 
-    key = key_of(without_credentials(source))
-    digest = (cached("sources", key, fetch) / "digest").read_text()
+    key = key_of(without_credentials(source), *["submodules"] * submodules)
+    try:
+        digest = (cached("sources", key, fetch) / "digest").read_text()
+    except _Incomplete as incomplete:
+        return incomplete.args[0]
     if not cached("trees", digest).is_dir():  # part of the cache was deleted
         shutil.rmtree(cached("sources", key))
-        return _fetched(source)
+        return _fetched(source, submodules=submodules)
     return Tree(cached("trees", digest), digest)
 
 
-def _clone(source: str, scratch: Path) -> Path:
+class _Incomplete(Exception):
+    """Carries a tree that lacks a submodule past the cache, so that it is looked for again."""
+
+
+def _clone(source: str, scratch: Path, *, submodules: bool) -> bool:
+    """Whether it has all that was asked for."""
     place, repository, commit = fetch_history(source)
     check_out(repository, commit, scratch, f"cannot check out {commit} of {place}")
-    return scratch
+    url = source.rpartition("@")[0] if _GIT.fullmatch(source) else None
+    return not submodules or add_submodules(scratch, repository, url)
 
 
 def _unignored(folder: Path) -> Iterator[Path]:
     """The files that git would not ignore, also where the folder is no repository."""
     failure = f"git cannot list the files of {folder}"
+    name_missing(folder)
     with tempfile.TemporaryDirectory() as scratch:
         history = folder / ".git"
         if not history.exists():
