@@ -1,8 +1,10 @@
 import datetime
+import runpy
 
 import pytest
 from support.sample_repo import TESTS, diff, sample_tasks, write_files
 
+from patchgym.languages.python.inside.failures import describe_failure
 from patchgym.records import Environment, Task
 from patchgym.tasks.statement import state_from_tests, write_statement
 from patchgym.tasks.workbench import open_bench
@@ -77,3 +79,27 @@ def test_total(tmp_path):
     async with open_bench() as bench:
         statement = (await state_from_tests(task, bench)).statement
     assert "OSError: <object object> in <tmp> of <path> after <time>\n" in statement
+
+
+@pytest.mark.parametrize(
+    ("body", "shown"),
+    [
+        ("assert (  # why\n        total([1])\n        == 1\n    )", "assert (total([1]) == 1)"),
+        ("assert [\n  2,\n  total([1]),\n] == \\\n  [2, 1]", "assert [2, total([1]),] == [2, 1]"),
+        ("assert f'{total([1])}' == '''\n1'''[1:]", "assert f'{total([1])}' == '''\\n1'''[1:]"),
+        (
+            "with __import__('pytest').raises(\nValueError):\n        range(0, 1, total([1]) - 1)",
+            "with __import__('pytest').raises(ValueError): range(0, 1, total([1]) - 1)",
+        ),
+        ("assert total([\n" + "1,\n" * 400 + "]) == 400", "1, 1,]) == 400"),
+    ],
+    ids=["brackets", "inner line", "string", "block", "long"],
+)
+def test_a_statement_of_several_lines_is_shown_to_its_end(tmp_path, monkeypatch, body, shown):
+    path = tmp_path / "test_it.py"
+    path.write_text(f"def test_it(total):\n    pass\n    {body}\n    return 3\n")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises((AssertionError, pytest.fail.Exception)) as failed:
+        runpy.run_path(str(path))["test_it"](lambda prices: -sum(prices))
+    failed.value.__traceback__ = failed.tb.tb_next  # from the test's own frame on
+    assert stated(describe_failure(failed.value)).partition("\n")[0].endswith(shown)

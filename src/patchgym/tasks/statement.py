@@ -76,7 +76,13 @@ def _scrub(text: str) -> list[str]:
     for pattern, replacement in _SCRUBBED:
         text = pattern.sub(replacement, text)
     lines = [line.rstrip() for line in text.splitlines() if line.strip()]
-    return [line if len(line) <= LONGEST_LINE else f"{line[:LONGEST_LINE]}..." for line in lines]
+    return list(map(_shortened, lines))
+
+
+def _shortened(line: str) -> str:
+    """In the middle, since the end of a comparison says what was expected."""
+    third = LONGEST_LINE // 3
+    return line if len(line) <= LONGEST_LINE else f"{line[: 2 * third]} ... {line[-third:]}"
 
 
 def _common_start(lines: list[str], others: list[str]) -> list[str]:
