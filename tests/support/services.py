@@ -19,6 +19,7 @@ import json
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import tempfile
 import time
@@ -144,6 +145,19 @@ def dockerd(number=0):
     with subprocess.Popen(["tar", "-cf", "-", "-C", tree, "."], stdout=subprocess.PIPE) as tar:
         daemon.docker("import", "--change=ENV LANG=C.UTF-8", "-", BASE_IMAGE, stdin=tar.stdout)
     return daemon
+
+
+@functools.cache
+def building_image():
+    """BASE_IMAGE, trusting the certificates that this machine does, so that it reaches PyPI."""
+    folder, name = _folder(), "patchgym-test-building:1"
+    shutil.copy(ssl.get_default_verify_paths().cafile, folder / "trusted.pem")
+    (folder / "Dockerfile").write_text(
+        f"FROM {BASE_IMAGE}\nCOPY trusted.pem /etc/\n"
+        "ENV PIP_CERT=/etc/trusted.pem UV_PYTHON_DOWNLOADS=never\n"
+    )
+    dockerd().docker("build", "--network=none", f"--tag={name}", folder)
+    return name
 
 
 @functools.cache

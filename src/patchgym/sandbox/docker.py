@@ -123,6 +123,8 @@ class Docker:
         """The daemons: each a URL, or a table of `url` and `capacity`."""
         image: str = BARE_IMAGE
         """For tasks that name none."""
+        base_image: str | None = None
+        """What a source's environment is built on. By default its language's official image."""
         run_options: tuple[str, ...] = ()
         """More for `docker run`, such as `--cpus=2`, `--runtime=runsc` or `--storage-opt`."""
         build_network: str = "default"
@@ -131,7 +133,7 @@ class Docker:
     def __init__(self, settings: Settings) -> None:
         if not settings.hosts:
             raise InputError("sandbox.hosts is empty; name a host, or remove the key")
-        self.settings = settings
+        self.settings, self.base_image = settings, settings.base_image
         self.capacity = sum(host.capacity for host in settings.hosts)
         self._hosts = [Host(host.url, host.capacity) for host in settings.hosts]
         self.shares_cores = all(host.is_here for host in self._hosts)

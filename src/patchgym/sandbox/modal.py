@@ -41,13 +41,15 @@ class Modal:
         """The Modal app that the sandboxes belong to. It is created if it is missing."""
         image: str = BARE_IMAGE
         """For tasks that name none."""
+        base_image: str | None = None
+        """What a source's environment is built on. By default its language's official image."""
         cpu: float = Field(default=1.0, gt=0)
         """Cores for each sandbox."""
         tags: dict[str, str] = Field(default_factory=dict)
         """Tags of your own, beside those of the lease."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+        self.settings, self.base_image = settings, settings.base_image
         self._modal = import_extra("modal", "modal")
         self._app: Any = None
         self._images: dict[str, Any] = {}

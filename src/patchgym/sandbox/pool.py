@@ -15,6 +15,7 @@ from patchgym.plugins import Choice
 from patchgym.protocols import Sandbox, SandboxProvider
 from patchgym.records import Environment, Lease, SandboxSpec
 from patchgym.records.sandbox import Limits
+from patchgym.sandbox.images import context_digest
 from patchgym.sandbox.leases import is_abandoned, new_lease
 from patchgym.sandbox.session import Session
 from patchgym.sandbox.variables import allowed
@@ -61,10 +62,11 @@ class Sandboxes:
         self.capacity: int = min(self.settings.capacity, offered)
         self.shares_cores: bool = getattr(self.provider, "shares_cores", False)
         self.images_only: bool = getattr(self.provider, "images_only", False)
+        self.base_image: str | None = getattr(self.provider, "base_image", None)
         self._room = asyncio.Semaphore(self.capacity)
         self._failures = 0
         self._releases: set[asyncio.Task[None]] = set()
-        self._images: dict[tuple[object, ...], asyncio.Task[str]] = {}
+        self._images: dict[str, asyncio.Task[str]] = {}
 
     async def __aenter__(self) -> Self:
         return self
@@ -106,7 +108,7 @@ class Sandboxes:
                 f"the {self.settings.name} sandbox runs no images; use --set sandbox.name=docker "
                 "(or modal), or import the tasks with --source"
             )
-        key = (environment.image, *sorted(environment.context.items()))
+        key = environment.image or context_digest(environment.context)
         if key not in self._images:
             self._images[key] = asyncio.create_task(prepare(environment))
         try:

@@ -12,7 +12,8 @@ from patchgym import plugins
 from patchgym.environments.cache import key_of
 from patchgym.environments.prepared import Prepared
 from patchgym.environments.tools import in_thread
-from patchgym.errors import InputError, faults_as
+from patchgym.errors import faults_as
+from patchgym.languages.containers import build_in_container
 from patchgym.languages.registry import language_named
 from patchgym.overrides import Overrides, apply_overrides
 from patchgym.plugins import Choice
@@ -105,11 +106,7 @@ class Workbench:
     async def _build(self, environment: Environment) -> Prepared:
         if environment.source is not None:
             if self.sandboxes.images_only:
-                raise InputError(
-                    f"tasks from the source {environment.source} use a Python of this machine, "
-                    f"which the {self.sandboxes.settings.name} sandbox cannot see. "
-                    "Set sandbox.name to bubblewrap, or use tasks that name an image"
-                )
+                return await build_in_container(environment, self.sandboxes)
             return await in_thread(language_named(environment.language).build, environment)
         image = None
         if environment.image or environment.context:

@@ -121,10 +121,7 @@ async def test_an_environment_is_prepared_once_and_its_digest_follows_the_tree(t
         assert await bench.environment_digest(one) != await bench.environment_digest(other)
 
 
-async def test_a_provider_and_an_environment_that_do_not_fit_say_so(tmp_path):
-    async with open_bench(["sandbox.name=docker"]) as bench:
-        with pytest.raises(InputError, match="docker sandbox cannot see"):
-            await bench.prepare(task_of(write_sample_repo(tmp_path)))
+async def test_a_provider_that_runs_no_images_says_so():
     async with open_bench() as bench:
         with pytest.raises(InputError, match="runs no images"):
             await bench.prepare(Task(id="t", environment=Environment(image="example.invalid/x")))
