@@ -125,7 +125,11 @@ class Declarations:
 
     def _file(self, path: Path) -> list[str]:
         path = path.resolve()
-        if path in self._read or not path.is_relative_to(self._root.resolve()):
+        if not path.is_relative_to(self._root.resolve()):
+            outside = os.path.relpath(path, self._root.resolve())
+            log.warning("the source's requirements include %s, which is not in it", outside)
+            return []
+        if path in self._read:
             return []
         self._read.add(path)  # so that cycles end
         lines = list(
@@ -138,9 +142,7 @@ class Declarations:
         """pip's grammar. It finds included files from their own folder, and projects from ours."""
         for line in lines:
             line = re.sub(r"^(-e|--editable)[\s=]*|(^|\s)(#|--hash).*", "", line.strip()).strip()
-            line = re.sub(
-                r"^(\S+ @ )?(file:///\$\{PROJECT_ROOT}|\{root:uri})|^file:(?=\.)", ".", line
-            )
+            line = re.sub(r"^(\S+ @ )?(file:///\$\{PROJECT_ROOT}|\{root:uri})|^file:\.", ".", line)
             if included := re.fullmatch(r"(-[rc]|--requirement|--constraint)[\s=]*(.+)", line):
                 found = self._file(folder / included[2])
                 if included[1] in ("-r", "--requirement"):
