@@ -7,7 +7,15 @@ import typer
 
 from patchgym.cli.asking import ModelFlag, model_settings, open_model
 from patchgym.cli.bench import RecipeFlag, bench_facts, on_bench
-from patchgym.cli.output import JsonFlag, ResumeFlag, SetFlag, WorkersFlag, check_tasks_out, finish
+from patchgym.cli.output import (
+    JsonFlag,
+    LeaveOutFlag,
+    ResumeFlag,
+    SetFlag,
+    WorkersFlag,
+    check_tasks_out,
+    finish,
+)
 from patchgym.overrides import apply_overrides
 
 if TYPE_CHECKING:
@@ -28,6 +36,7 @@ def mine(
         list[str] | None,
         typer.Option(help="Install this in place of the declared test dependencies. Repeatable."),
     ] = None,
+    leave_out: LeaveOutFlag = None,
     workers: WorkersFlag = None,
     resume: ResumeFlag = False,
     recipe: RecipeFlag = None,
@@ -39,7 +48,7 @@ def mine(
     from patchgym.tasks.mining.settings import MineSettings
 
     flags = {"limit": limit, "since": since, "hint": hint.lower(), "workers": workers}
-    flags |= {"python": python, "requirements": require or None}
+    flags |= {"python": python, "requirements": require or None, "leave_out": leave_out or ()}
     asked, rest = model_settings(model, overrides)
     of_bench = [each for each in rest if each.lower().startswith(("sandbox.", "grader."))]
     own = [each for each in rest if each not in of_bench]

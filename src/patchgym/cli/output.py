@@ -16,6 +16,10 @@ SetFlag = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change one setting, such as sandbox.name."),
 ]
+LeaveOutFlag = Annotated[
+    list[str] | None,
+    typer.Option(help="Require no test that matches this, such as 'test_*speed*'. Repeatable."),
+]
 WorkersFlag = Annotated[
     int | None, typer.Option(min=1, help="How many at once. By default, one for each core.")
 ]

@@ -13,7 +13,15 @@ from patchgym.cli.bench import RecipeFlag, bench_facts, on_bench
 from patchgym.cli.importing import import_tasks
 from patchgym.cli.listing import FileArgument, list_tasks, show_task
 from patchgym.cli.mining import mine
-from patchgym.cli.output import JsonFlag, ResumeFlag, SetFlag, WorkersFlag, check_tasks_out, finish
+from patchgym.cli.output import (
+    JsonFlag,
+    LeaveOutFlag,
+    ResumeFlag,
+    SetFlag,
+    WorkersFlag,
+    check_tasks_out,
+    finish,
+)
 from patchgym.overrides import apply_overrides
 
 MOST_LISTED = 50
@@ -40,6 +48,7 @@ def make(
         list[str] | None,
         typer.Option(help="Install this in place of the declared test dependencies. Repeatable."),
     ] = None,
+    leave_out: LeaveOutFlag = None,
     workers: WorkersFlag = None,
     resume: ResumeFlag = False,
     recipe: RecipeFlag = None,
@@ -50,7 +59,7 @@ def make(
     from patchgym.tasks.make import MakeSettings, make_file
 
     flags = {"limit": limit, "seed": seed, "hint": hint.lower(), "python": python}
-    flags |= {"workers": workers, "requirements": require or None}
+    flags |= {"workers": workers, "requirements": require or None, "leave_out": leave_out or ()}
     if kind:
         flags["kinds"] = [name.strip().lower() for name in ",".join(kind).split(",")]
     of_sandbox = [each for each in overrides or () if each.lower().startswith("sandbox.")]

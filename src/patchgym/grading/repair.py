@@ -148,7 +148,9 @@ class RepairGrader:
                 job = tree.job(apply_trusted(patch, tree.buggy, "patch"), only)
                 return await _run(sandbox, replace(job, coverage=coverage, files=files))
 
-        return await _undisturbed(run)
+        seen = await _undisturbed(run)
+        seen.leave_out(task.tests.leave_out)
+        return seen
 
     async def _test(
         self,

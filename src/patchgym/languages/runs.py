@@ -84,6 +84,12 @@ class Observation:
         log = tail(result.stderr)
         return cls(timed_out=result.timed_out, status=result.status, log=log, **fields)
 
+    def leave_out(self, patterns: Sequence[str]) -> None:
+        for name in filter(re.compile(matching(patterns)).search, [*self.statuses, *self.broken]):
+            self.failures.pop(name, None)
+            self.broken.pop(name, None)
+            self.statuses[name] = "skipped"
+
     @property
     def killed(self) -> bool:
         """Whether the runner, or by its words a child of it, was killed by other than our clock."""
@@ -121,12 +127,23 @@ def files_of(tests: Iterable[str]) -> set[str]:
     return {test.partition("::")[0] for test in tests if "::" in test}
 
 
+def matching(patterns: Iterable[str]) -> str:
+    """A regular expression that finds the tests that these patterns name.
+
+    A pattern spans whole parts of an id: folders, a file, a class, a name. Only `*` and `?` are
+    special, since ids hold brackets.
+    """
+    escaped = (re.escape(pattern.removeprefix("./").rstrip("/")) for pattern in patterns)
+    choices = "|".join(each.replace(r"\*", ".*").replace(r"\?", ".") for each in escaped)
+    return rf"(^|::|/)({choices})($|::|/|\[)" if choices else "(?!)"
+
+
 def stable(text: str, workdir: str, limit: int = 600) -> str:
     """Without the addresses, temporary paths and times that differ from run to run."""
     text = text.encode(errors="replace").decode().replace(workdir + "/", "")
     for pattern, replacement in _UNSTABLE:
         text = re.sub(pattern, replacement, text)
-    return text if len(text) <= limit else text[:limit] + "..."
+    return text if len(text) <= limit else f"{text[: limit - 100]} ... {text[-100:]}"
 
 
 def tail(output: bytes) -> str:

@@ -30,6 +30,8 @@ class TestPlan(Record):
     timeout_s: float = Field(default=600.0, gt=0, allow_inf_nan=False)
     cpu_s: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     """A limit on the test process's CPU time, which a busy machine does not use up."""
+    leave_out: tuple[str, ...] = ()
+    """Patterns of the tests that count as skipped when a task is made."""
 
 
 class Submission(Record):

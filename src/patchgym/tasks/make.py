@@ -20,7 +20,7 @@ from patchgym.languages.python.mutations import find_mutations
 from patchgym.languages.python.requirements import checked
 from patchgym.patches import make_patch
 from patchgym.progress import Journal, reporting
-from patchgym.records import Environment, Task, derive_seed
+from patchgym.records import Environment, Task, TestPlan, derive_seed
 from patchgym.tasks.settings import MakeSettings
 from patchgym.tasks.splits import split_of
 from patchgym.tasks.store import TaskFile, write_tasks
@@ -94,10 +94,20 @@ async def make_tasks(
     with reporting("fetching the source"):
         source, tree = await in_thread(fetch_source, source)
     environment = Environment(
-        source=source, tree_digest=tree.digest, python=settings.python, requirements=requirements
+        source=source,
+        tree_digest=tree.digest,
+        python=settings.python,
+        requirements=requirements,
+        rules=2,
     )
     repo = source_name(source)
-    clean = Task(id=repo, repo=repo, hint=settings.hint, environment=environment)
+    clean = Task(
+        id=repo,
+        repo=repo,
+        hint=settings.hint,
+        environment=environment,
+        tests=TestPlan(leave_out=settings.leave_out),
+    )
     if journal:
         journal.rests_on({"the source": source, "the digest of the source's files": tree.digest})
         installed = await bench.environment_digest(clean)

@@ -26,5 +26,7 @@ class MakeSettings(SplitSettings):
     """A version such as "3.12". By default patchgym's own, if the project supports it."""
     requirements: tuple[str, ...] | None = None
     """What pip installs in place of the test dependencies that the project declares."""
+    leave_out: tuple[str, ...] = ()
+    """Patterns of tests that no task may require, such as those that assert their own speed."""
     workers: int | None = Field(default=None, ge=1)
     """How many test runs go on at once. By default, one for each core."""

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -11,9 +12,9 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from patchgym.errors import InputError
-from patchgym.grading.paths import SourcePaths
+from patchgym.grading.paths import SourcePaths, doctest_modules
 from patchgym.grading.repair import RepairGrader
-from patchgym.languages.runs import Observation, files_of
+from patchgym.languages.runs import Observation, files_of, matching
 from patchgym.progress import reporting
 from patchgym.records import Task, TestPlan
 from patchgym.tasks.statement import write_statement
@@ -24,6 +25,12 @@ log = logging.getLogger(__name__)
 Dropped = Literal["not caught", "endless", "too destructive", "flaky"]
 CLEAN_TIMEOUT_S = 3600.0
 SHORTEST_CPU_S = 10.0
+MOST_CAUSES = 5
+
+_ERROR = re.compile(r"[\w.]*(Error|Exception|Warning|Failed)\b")
+_TESTS = re.compile(r"(^|/)(tests?/|conftest\.py$|\.|node_modules/)")
+_HELPER_NAME = re.compile(r"(?i)(helpers?|fixtures?|factories|mocks?|fakes?|support)(\.\w+$|/)")
+_HELPER_CODE = re.compile(rb"(?m)^\s*(from|import) (pytest|unittest|mock|hypothesis)\b")
 
 
 @dataclass(frozen=True)
@@ -32,16 +39,21 @@ class _Scope:
 
     tests: set[str]
     clean: Observation
+    base: TestPlan
+    """How the project's tests are run."""
 
     @property
     def plan(self) -> TestPlan:
-        return TestPlan(pass_to_pass=tuple(sorted(self.tests)), **limits_after(self.clean))
+        return self.base.model_copy(
+            update={"pass_to_pass": tuple(sorted(self.tests)), **limits_after(self.clean)}
+        )
 
     @property
     def leash(self) -> TestPlan:
         """The tighter limits under which a bug is tried."""
         run = self.clean
-        return TestPlan(cpu_s=1 + 3 * run.cpu_seconds, timeout_s=30 + 10 * run.seconds)
+        limits = {"cpu_s": 1 + 3 * run.cpu_seconds, "timeout_s": 30 + 10 * run.seconds}
+        return self.base.model_copy(update=limits)
 
 
 class Suite:
@@ -50,10 +62,9 @@ class Suite:
     ) -> None:
         self._clean, self._bench, self._covered = clean, bench, covered.covered
         self.passing = _with_status(covered, "passed") & _with_status(plain, "passed")
-        self._whole = _Scope(self.passing, plain)
+        self._whole = _Scope(self.passing, plain, clean.tests)
         files = [path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()]
-        paths = SourcePaths(clean.model_copy(update={"tests": self._whole.plan}), files)
-        self.source_files = sorted(filter(paths.is_source, self._covered.keys() & files))
+        self.source_files = _source_files(clean, root, files, covered)
         self._scopes: dict[frozenset[str], _Scope] = {}
         self._checking: dict[frozenset[str], asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -61,21 +72,23 @@ class Suite:
     async def of(cls, clean: Task, root: Path, bench: Workbench) -> Self:
         """Run the clean tree's tests twice. Only those that pass both times are ever required."""
         await bench.prepare(clean)
-        task = clean.model_copy(update={"tests": TestPlan(timeout_s=CLEAN_TIMEOUT_S)})
+        plan = clean.tests.model_copy(update={"timeout_s": CLEAN_TIMEOUT_S})
+        task = clean.model_copy(update={"tests": plan})
         log.info(doing := f"running the tests of {clean.repo}, with coverage")
         with reporting(doing):
             covered = await _observe(task, bench, coverage=True)
-        _check_clean_run(clean.repo, covered)
+        _check_patterns(clean, covered)
+        _check_clean_run(clean, covered)
         passed = sorted(_with_status(covered, "passed"))
         log.info(doing := f"running the {len(passed)} passing tests of {clean.repo} again")
         with reporting(doing):
             plain = await _observe(task, bench, only=passed)
-        _check_clean_run(clean.repo, plain)
+        _check_clean_run(clean, plain)
         suite = cls(clean, root, bench, covered, plain)
         if left_out := _with_status(covered, "passed", "failed", "error") - suite.passing:
             log.warning(
-                "%d tests of %s fail or vary on the clean tree and are left out, such as %s",
-                *(len(left_out), clean.repo, min(left_out)),
+                "%d tests of %s fail or vary on the clean tree and are left out:\n%s",
+                *(len(left_out), clean.repo, _causes(left_out, plain.failures | covered.failures)),
             )
         return suite
 
@@ -124,7 +137,7 @@ class Suite:
                     clean = self._clean.model_copy(update={"tests": scope.plan})
                     alone = await _observe(clean, self._bench, only=sorted(chosen))
                     if chosen <= _with_status(alone, "passed"):
-                        scope = _Scope(chosen, alone)
+                        scope = _Scope(chosen, alone, scope.base)
                 self._scopes[files] = scope
         return self._scopes[files]
 
@@ -164,18 +177,71 @@ def _allowance(seconds: float) -> float:
     return next(limit for step in count() if (limit := SHORTEST_CPU_S * 6**step) >= 3 * seconds)
 
 
-def _check_clean_run(repo: str, run: Observation) -> None:
+def _source_files(clean: Task, root: Path, files: list[str], run: Observation) -> list[str]:
+    """What the tests run, and the runner does not collect as tests."""
+    plan = clean.tests.model_copy(update={"pass_to_pass": (*run.statuses, *run.broken)})
+    whole = clean.model_copy(update={"tests": plan})
+    collected = (files_of(run.statuses) | set(run.broken)) - doctest_modules(whole)
+    others = sorted((run.covered.keys() & files) - collected)
+    surely, by_name = SourcePaths(whole, files), SourcePaths(clean, files)
+
+    def is_helper(path: str) -> bool:
+        text = clean.files.get(path) or (root / path).read_bytes()
+        return bool(_HELPER_NAME.search(path) or _HELPER_CODE.search(text))
+
+    # Beside the tests lie both their helpers and, in some projects, the code that they test.
+    found = [
+        path
+        for path in others
+        if surely.is_source(path) or (by_name.is_source(path) and not is_helper(path))
+    ]
+    # A package may itself have a name like that of a test folder, such as `speed_test`.
+    return found or [path for path in others if not _TESTS.search(path) and not is_helper(path)]
+
+
+def _causes(tests: Collection[str], failures: Mapping[str, str]) -> str:
+    """The commonest errors, each with one of its tests."""
+    by_error = defaultdict(list)
+    for test in sorted(tests):
+        lines = failures.get(test, "").splitlines() or ["it passes only once"]
+        by_error[next(filter(_ERROR.match, lines), lines[0])[:200]].append(test)
+    ranked = sorted(by_error.items(), key=lambda item: -len(item[1]))
+    shown = [
+        f"  {first}{f' and {len(more)} more' if more else ''}: {error}"
+        for error, (first, *more) in ranked[:MOST_CAUSES]
+    ]
+    rest = len(ranked) - MOST_CAUSES
+    return "\n".join(shown + [f"  and {rest} other errors"] * (rest > 0))
+
+
+def _check_patterns(clean: Task, run: Observation) -> None:
+    for pattern in clean.tests.leave_out:
+        if run.statuses and not any(map(re.compile(matching([pattern])).search, run.statuses)):
+            raise InputError(
+                f"--leave-out {pattern!r} matches no test of {clean.repo}; "
+                f"give whole parts of an id such as {min(run.statuses)}, with * for any text"
+            )
+    if clean.tests.leave_out and set(run.statuses.values()) == {"skipped"}:
+        raise InputError(f"--leave-out leaves no test of {clean.repo}; narrow the patterns")
+
+
+def _check_clean_run(clean: Task, run: Observation) -> None:
+    repo, is_python = clean.repo, clean.environment.language == "python"
     causes = [f"{place}: {cause}" for place, cause in (run.broken | run.failures).items()]
     if run.ended != "finished":
         problem = "run out of time" if run.timed_out else "crash"
         raise InputError(f"the tests of {repo} {problem} on the clean tree:\n{run.log}")
     if _with_status(run, "passed"):
         for place, cause in run.broken.items():
-            log.warning("%s does not load and is left out (%s); try --require", place, cause)
-    elif causes or run.statuses or "no tests ran" not in run.log:
+            remedy = "; try --require" if is_python else ""
+            log.warning("%s does not load and is left out (%s)%s", place, cause, remedy)
+    elif causes or run.statuses or (is_python and "no tests ran" not in run.log):
+        remedy = "\nName missing dependencies with --require, or another version with --python"
         raise InputError(
-            f"no test of {repo} passes on the clean tree:\n{(causes or [run.log])[0]}\n"
-            "Name missing dependencies with --require, or another version with --python"
+            f"no test of {repo} passes on the clean tree:\n{(causes or [run.log])[0]}"
+            + (remedy if is_python else "")
         )
     else:
-        raise InputError(f"pytest finds no tests in {repo}; give a source that includes them")
+        raise InputError(
+            f"{clean.tests.runner} finds no tests in {repo}; give a source that includes them"
+        )

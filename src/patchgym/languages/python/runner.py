@@ -13,7 +13,7 @@ from patchgym.errors import FaultError
 from patchgym.languages.python import inside
 from patchgym.languages.python.inside.channel import read_channel
 from patchgym.languages.python.inside.ids import STATUSES
-from patchgym.languages.runs import Job, Observation, execute, files_of, stable, tail
+from patchgym.languages.runs import Job, Observation, execute, files_of, matching, stable, tail
 from patchgym.patches import parse_patch
 from patchgym.protocols import Sandbox
 
@@ -45,6 +45,7 @@ async def run(sandbox: Sandbox, job: Job) -> Observation:
         "options": plan.options,
         "files": sorted(_test_files(job)),
         "only": job.only,
+        "leave_out": matching(plan.leave_out),
         "targets": plan.fail_to_pass,
         "stop_early": job.stop_early,
         "coverage": job.coverage,

@@ -85,6 +85,7 @@ class _Reading:
                 tree_digest=tree.digest,
                 python=settings.python,
                 requirements=pins or None,
+                rules=2,
             )
 
     def tasks(self) -> Iterator[Task]:

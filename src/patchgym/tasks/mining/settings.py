@@ -26,5 +26,7 @@ class MineSettings(Shares):
     """A version such as "3.12". By default, that of the commit's time."""
     requirements: tuple[str, ...] | None = None
     """What is installed in place of the test dependencies that the project declares."""
+    leave_out: tuple[str, ...] = ()
+    """Patterns of tests that no task may require, such as those that assert their own speed."""
     workers: int | None = Field(default=None, ge=1)
     """How many commits are tried at once. By default, one for each core."""

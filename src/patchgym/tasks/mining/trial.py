@@ -75,7 +75,9 @@ class Trial:
                 rules=2,
             ),
             fix=candidate.fix,
-            tests=plan.model_copy(update={"test_patch": candidate.test_patch}),
+            tests=plan.model_copy(
+                update={"test_patch": candidate.test_patch, "leave_out": settings.leave_out}
+            ),
         )
         place = locate(task, tree.path) or Location(file=parse_patch(task.fix)[0].path)
         location = place.model_copy(update={"commit": commit.sha})

@@ -1,6 +1,7 @@
 """One run of a task's tests, whatever the framework: what to run, and what to report."""
 
 import os
+import re
 import sys
 import threading
 from typing import Any, Callable, Dict, List, Mapping, NoReturn, Optional, Sequence, Set
@@ -39,7 +40,7 @@ class Session:
             self.leave("stopped")
         if self.watch:
             self.watch.check_harness()
-        return chosen
+        return chosen - set(filter(re.compile(self.job["leave_out"]).search, chosen))
 
     def before_call(self, test: str) -> None:
         if self.job["coverage"]:
