@@ -95,7 +95,7 @@ def _folder_at_ref(source: str) -> re.Match[str] | None:
 def fetch_history(source: str) -> Revision:
     """The commit that the source names, by default its head, in a repository on this machine."""
     pinned = _pinned(source)
-    if _PYPI.fullmatch(pinned):
+    if pinned == EMPTY or _PYPI.fullmatch(pinned):
         raise InputError(f"{pinned} has no git history; name the project's repository")
     if not (_GIT.fullmatch(pinned) or _folder_at_ref(pinned)):
         pinned += "@HEAD"

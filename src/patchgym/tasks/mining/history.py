@@ -142,7 +142,7 @@ class History:
 
     def _git(self, *arguments: str, lines: Sequence[str] = ()) -> bytes:
         result = subprocess.run(
-            ["git", f"--git-dir={self._repository}", *arguments],
+            ["git", "-c", "core.fsmonitor=false", f"--git-dir={self._repository}", *arguments],
             input="".join(f"{line}\n" for line in lines).encode(),
             capture_output=True,
         )

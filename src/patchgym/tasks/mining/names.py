@@ -20,7 +20,9 @@ _MISSING = re.compile(
 )
 _DECLARED = re.compile(r"\b(?:def|class|func(?: \([^)]*\))?|function|type|const|let|var) (\w+)")
 _ASSIGNED = re.compile(r"(?m)^(\w+)(?:: [^=\n]+)? +:?= ")
-_FIELD = re.compile(r"(?:\b(?:self|this|options|opts)\.|[(,] ?|^)(\w+)(?:\??:|=| =)(?!=)", re.M)
+# A parameter, an attribute, a key or an option.
+_FIELD = re.compile(r"(?m)(?:\.|[(,] ?|^)(\w+)(?:\??:|=| =)(?!=)|\b(?:options|opts?)\.(\w+)")
+_UNQUALIFIED = re.compile(r"(?<![\w.])\w+")
 
 
 def new_names(task: Task, failures: Iterable[str], old_code: str) -> set[str]:
@@ -28,9 +30,9 @@ def new_names(task: Task, failures: Iterable[str], old_code: str) -> set[str]:
     source, tests = _code(task.fix), _code(task.tests.test_patch)
     modules = {PurePosixPath(file.path).stem for file in parse_patch(task.fix) if not file.old_path}
     missing = {"".join(groups) for text in failures for groups in _MISSING.findall(text)}
-    defined = _defined(source) | set(_FIELD.findall(source)) | modules
+    defined = _defined(source) | set(map("".join, _FIELD.findall(source))) | modules
     unheard_of = defined - _defined(tests) - set(_WORD.findall(old_code))
-    needed = missing & ({*_WORD.findall(source)} | modules) | unheard_of
+    needed = missing & (defined | set(_UNQUALIFIED.findall(source))) | unheard_of
     return {name for name in needed & {*_WORD.findall(tests)} if not name.startswith("__")}
 
 

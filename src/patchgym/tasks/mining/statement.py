@@ -27,7 +27,7 @@ _NOISE = [
         rf"[ \t]*(\b(in|for|from|by|at) )?(?<![\w&]){_ISSUES}:?",
     ]
 ]
-_SENTENCE = re.compile(r".+?(?:[.!?](?=\s)\s*|\n(?=\s*[-*] )|\Z)", re.DOTALL)
+_SENTENCE = re.compile(r".+?(?:[.!?]\s+|\n\n+|\n(?=\s*[-*] )|\Z)", re.DOTALL)
 _LINE = re.compile(r".*\n|.+")
 _PROMPT = """\
 Below are the message of a commit that fixed a bug in {repo}, and how tests failed before it.
@@ -84,7 +84,7 @@ def _secrets(text: str, fix: bytes) -> set[str]:
 
 
 def _is_expression(code: str) -> bool:
-    return bool(re.search(r"\S\s+\S|\w\(.+\)", code))
+    return bool(re.search(r"\S\s+\S|\w\(.+\)|\.\w+\(", code))
 
 
 def _is_name(line: str) -> bool:
