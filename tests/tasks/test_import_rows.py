@@ -1,8 +1,8 @@
-import asyncio
 import csv
 import hashlib
 import json
 import random
+import signal
 from collections import Counter
 
 import pytest
@@ -11,6 +11,7 @@ from support.swe_rows import BUGGY, CLEAN, FAILING, PASSING, bench_row, smith_ro
 from patchgym.errors import FaultError, InputError
 from patchgym.patches import apply_patch, make_patch, parse_patch
 from patchgym.records import Location
+from patchgym.stopping import run_to_end
 from patchgym.tasks.importing.pipeline import ImportSettings, import_dataset
 from patchgym.tasks.store import TaskFile
 
@@ -165,16 +166,6 @@ async def test_nothing_to_import_is_an_error_that_keeps_the_old_file(imported, t
     assert TaskFile(tmp_path / "out").digest == before
 
 
-async def test_a_cancelled_import_writes_nothing(imported, tmp_path):
-    async def interrupted():
-        asyncio.current_task().cancel()
-        await imported([smith_row()])
-
-    with pytest.raises(asyncio.CancelledError):
-        await asyncio.create_task(interrupted())
-    assert [path.name for path in tmp_path.iterdir()] == ["rows.jsonl"]
-
-
 async def test_empty_statements_are_written_on_request(imported):
     async def state(task):
         if task.id.endswith("dead"):
@@ -247,3 +238,15 @@ async def test_the_real_old_schema_and_lite_rows(imported, shared_data):
     lite = await imported(shared_data / "swebench-lite-5.json")
     assert Counter(task.tests.runner for task in lite) == {"django": 2, "pytest": 2, "sympy": 1}
     assert lite.get("sympy__sympy-13031").tests.fail_to_pass == ("test_sparse_matrix",)
+
+
+def test_a_stopped_import_writes_nothing(tmp_path):
+    dataset = write_rows(tmp_path / "rows.jsonl", [smith_row()])
+
+    async def stopped():
+        signal.raise_signal(signal.SIGTERM)
+        await import_dataset(str(dataset), tmp_path / "out", ImportSettings())
+
+    with pytest.raises(KeyboardInterrupt):
+        run_to_end(stopped())
+    assert list(tmp_path.iterdir()) == [dataset]

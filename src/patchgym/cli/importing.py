@@ -1,6 +1,5 @@
 """`patchgym tasks import`."""
 
-import asyncio
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -61,7 +60,8 @@ def import_tasks(
     overrides: SetFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Turn SWE-smith or SWE-bench rows, or Harbor or flag folders, into a tasks file."""
+    """Make tasks of SWE-smith, SWE-bench or HumanEvalPack rows, or of Harbor or flag folders."""
+    from patchgym.stopping import run_to_end
     from patchgym.tasks.importing.pipeline import ImportSettings, import_dataset
 
     table = {
@@ -96,7 +96,7 @@ def import_tasks(
                 dataset, out, settings, partial(state_from_tests, bench=bench)
             )
 
-    manifest = asyncio.run(run())
+    manifest = run_to_end(run())
     lines = [f"Wrote {manifest['tasks']} tasks to {out}, from {manifest['rows']} rows."]
     lines += [
         f"Skipped {count} as {reason}, first at {manifest['skipped_examples'][reason][0]}"

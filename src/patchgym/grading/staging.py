@@ -99,7 +99,8 @@ class Stager:
         buggy = buggy_files(task, found)
         changes = {path: data for path, data in buggy.items() if data != found.contents.get(path)}
         paths = SourcePaths(task, files_with(found.files, changes), found.links)
-        if not task.tests.test_patch:  # otherwise the failing tests are not in the tree anyway
+        # With a test patch, the failing tests are not in the tree anyway.
+        if not (task.tests.visible or task.tests.test_patch):
             hidden = files_of(task.tests.fail_to_pass) - doctest_modules(task) - wanted
             changes |= dict.fromkeys(hidden & {*found.files, *task.files})
         script, archive = trees.delivery(changes)

@@ -19,6 +19,8 @@ class TestPlan(Record):
     pass_to_pass: tuple[str, ...] = ()
     expected_xfail: tuple[str, ...] = ()
     """Required tests for which the trusted fix, too, gives XFAIL."""
+    visible: bool = False
+    """The files of the failing tests stay in the agent's tree. By default they are taken out."""
     test_patch: Blob = b""
     """Applied for grading only."""
     files: dict[str, Blob] = {}

@@ -1,1 +1,1 @@
-"""Turns SWE-smith and SWE-bench rows, and Harbor and flag folders, into tasks."""
+"""Turns the rows of public datasets, and Harbor and flag folders, into tasks."""

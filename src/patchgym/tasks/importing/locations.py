@@ -4,13 +4,12 @@ With the clean tree, that is exact down to the method. A patch alone shows only 
 function or class.
 """
 
-import ast
 import re
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from patchgym.languages.registry import language_named
 from patchgym.patches import (
     FilePatch,
     Hunk,
@@ -43,8 +42,21 @@ def locate(task: Task, tree: Path | None) -> Location | None:
     if tree is None or file.path not in fixed:
         return _from_patch(file, task.bug or task.fix)
     before = buggy.get(file.old_path or "") or b""
-    exact = parse_patch(make_patch(file.path, before, fixed[file.path]))
-    return _from_source(exact[0], before) if exact else None
+    language = "go" if task.tests.runner == "go" else "python"
+    return locate_change(file.path, before, fixed[file.path], language)
+
+
+def locate_change(path: str, buggy: bytes, fixed: bytes | None, language: str) -> Location | None:
+    if buggy == fixed:
+        return None
+    (file,) = parse_patch(make_patch(path, buggy, fixed))
+    edits, lines = _edits(file.hunks), buggy.split(b"\n")
+    for name, first, last in language_named(language).functions(path, buggy) if edits else ():
+        indent = _indent(b"".join(lines[first - 1 : first]))
+        if all(_is_inside(edit, first, last, indent) for edit in edits):
+            span = (edits[0].line, edits[-1].line)
+            return Location(file=path, function=name, function_lines=(first, last), lines=span)
+    return Location(file=path, lines=_first_span(file))
 
 
 def _versions(task: Task, tree: Path) -> tuple[dict[str, bytes | None], dict[str, bytes | None]]:
@@ -63,38 +75,13 @@ def _read(tree: Path, name: str) -> bytes | None:
     return (tree / name).read_bytes() if (tree / name).is_file() else None
 
 
-def _from_source(file: FilePatch, source: bytes) -> Location:
-    edits = _edits(file.hunks)
-    for name, node in _functions(source):
-        first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
-        last = node.end_lineno or first
-        if all(_is_inside(edit, first, last, node.col_offset) for edit in edits):
-            lines = (edits[0].line, edits[-1].line)
-            return Location(
-                file=file.path, function=name, function_lines=(first, last), lines=lines
-            )
-    return Location(file=file.path, lines=_first_span(file))
-
-
 def _is_inside(edit: _Edit, first: int, last: int, indent: int) -> bool:
     """Code that is added behind the last line belongs to the function only if it is indented."""
-    deeper = len(edit.text) - len(edit.text.lstrip()) > indent
-    return first <= edit.line < last or (edit.line == last and deeper)
+    return first <= edit.line < last or (edit.line == last and _indent(edit.text) > indent)
 
 
-def _functions(source: bytes) -> Iterator[tuple[str, ast.FunctionDef | ast.AsyncFunctionDef]]:
-    """Functions and methods. One that is nested in another counts as part of it."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            pending: list[tuple[str, ast.AST]] = [("", ast.parse(source))]
-    except (SyntaxError, ValueError, RecursionError):
-        return
-    for prefix, node in pending:
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            yield prefix + node.name, node
-        elif not isinstance(node, ast.expr):
-            inner = f"{prefix}{node.name}." if isinstance(node, ast.ClassDef) else prefix
-            pending += [(inner, child) for child in ast.iter_child_nodes(node)]
+def _indent(line: bytes) -> int:
+    return len(line) - len(line.lstrip())
 
 
 def _from_patch(file: FilePatch, original: bytes) -> Location:

@@ -1,6 +1,5 @@
 """From a dataset to a tasks file, one row at a time, with every row accounted for."""
 
-import asyncio
 import hashlib
 import heapq
 import logging
@@ -21,10 +20,13 @@ from patchgym.environments import sources
 from patchgym.errors import FaultError, InputError
 from patchgym.languages.python import requirements
 from patchgym.languages.python.interpreters import find_interpreter
-from patchgym.records import Environment, Task, derive_seed
+from patchgym.records import Environment, Split, Task, derive_seed
 from patchgym.settings import explain
+from patchgym.stopping import stop_if_signalled
 from patchgym.tasks.importing import folders
 from patchgym.tasks.importing.absent import AbsentTests
+from patchgym.tasks.importing.fields import Fields
+from patchgym.tasks.importing.humanevalpack import HumanEvalPackRow
 from patchgym.tasks.importing.locations import locate
 from patchgym.tasks.importing.reasons import Skip, Skipped
 from patchgym.tasks.importing.settings import ImportSettings
@@ -74,24 +76,19 @@ class _Reading:
         self._tree: Path | None = None
         self._absent: AbsentTests | None = None
         self._environment: Environment | None = None
+        self._splits = set[Split]()
+        if settings.python is not None:
+            find_interpreter(settings.python)
+        pins = tuple(requirements.checked(settings.requirements))
+        self._pins = {"python": settings.python, "requirements": pins or None}
         if settings.source is not None:
-            if settings.python is not None:
-                find_interpreter(settings.python)
-            pins = tuple(requirements.checked(settings.requirements))
             source, tree = sources.fetch_source(settings.source)
             self._tree, self._absent = tree.path, AbsentTests(tree.path)
-            self._environment = Environment(
-                source=source,
-                tree_digest=tree.digest,
-                python=settings.python,
-                requirements=pins or None,
-                rules=2,
-            )
+            self._environment = Environment(source=source, tree_digest=tree.digest, rules=2)
 
     def tasks(self) -> Iterator[Task]:
         for place, read in self._candidates():
-            if (caller := asyncio.current_task()) and caller.cancelling():
-                raise asyncio.CancelledError  # reading never awaits, so Ctrl-C would go unheard
+            stop_if_signalled()
             self._rows += 1
             if self._rows % 10_000 == 0:
                 log.info("read %d rows", self._rows)
@@ -147,7 +144,9 @@ class _Reading:
                     f"so {self._out} was not written\n{self._skipped}".strip()
                 )
 
-        write_tasks(self._out, counted(), self.manifest, splits=self._settings.splits)
+        write_tasks(self._out, counted(), self.manifest, splits=self._splits)
+        if not self._splits and (self._settings.validation or self._settings.test):
+            log.warning("--validation and --test have no effect: HumanEvalPack is all in test")
         if self._absent and (absent := list(self._absent.counts)):
             log.warning(
                 "the source lacks %d of the PASS_TO_PASS tests, such as %s; they are not required",
@@ -195,9 +194,11 @@ class _Reading:
     def _from_row(self, row: DataRow) -> Task:
         if row.fields is None:
             raise Skip("unreadable", str(row.problem))
-        swe = SweRow(row.fields)
-        self._check_wanted(swe.id, swe.repo)
-        return swe.task()
+        fields = Fields(row.fields)
+        read = HumanEvalPackRow if "buggy_solution" in fields else SweRow
+        found = read(fields)
+        self._check_wanted(found.id, found.repo)
+        return found.task()
 
     def _check_wanted(self, task_id: str, repo: str) -> None:
         repos, ids = self._settings.repos, self._settings.ids
@@ -207,18 +208,16 @@ class _Reading:
             raise Skip("other_id", task_id)
 
     def _completed(self, task: Task, place: str) -> Task:
-        settings, environment = self._settings, task.environment
+        settings = self._settings
         required = len(task.tests.fail_to_pass) + len(task.tests.pass_to_pass)
         if task.id in self._places:
             raise Skip("duplicate_id", f"{task.id} is at {self._places[task.id]} too")
         if settings.max_tests is not None and required > settings.max_tests:
             raise Skip("too_many_tests", f"it requires {required}")
-        if self._environment is not None:
-            environment = self._environment.model_copy(update={"workdir": environment.workdir})
-        elif environment.layout == "swesmith" and environment.image is None:
-            raise Skip("malformed", "it names no image; give its clean tree with --source")
-        location = locate(task, self._tree)
-        if not task.statement.strip() and not (self._keep_unstated and required):
+        environment = self._environment_of(task)
+        location = task.location or locate(task, self._tree)
+        will_be_stated = self._keep_unstated and required
+        if not task.statement.strip() and not will_be_stated:
             raise Skip("empty_statement", "--state-from-tests writes one from the failing tests")
         task = task.model_copy(
             update={"environment": environment, "location": location, "hint": settings.hint}
@@ -229,7 +228,28 @@ class _Reading:
             raise Skip("malformed", "a path or a test's id is not valid Unicode") from None
         self._places[task.id] = place
         task = self._absent.removed_from(task) if self._absent else task
+        if task.split == "test":  # a benchmark, which nothing may be trained on
+            return task
+        self._splits.update(settings.splits)
         return task.model_copy(update={"split": split_of(task, settings)})
+
+    def _environment_of(self, task: Task) -> Environment:
+        environment = task.environment
+        if self._environment is not None:
+            if task.files:
+                raise InputError(f"{task.id} holds its own files; leave out --source")
+            language = "go" if task.tests.runner == "go" else "python"
+            update = {"workdir": environment.workdir, "language": language}
+            environment = self._environment.model_copy(update=update)
+        elif environment.layout == "swesmith" and environment.image is None:
+            raise Skip("malformed", "it names no image; give its clean tree with --source")
+        if not any(self._pins.values()):
+            return environment
+        if environment.source is None:
+            raise InputError("an image has its own Python and packages; add --source to set them")
+        if environment.language != "python":
+            raise Skip("unsupported_runner", "--python and --require are for Python's rows")
+        return environment.model_copy(update=self._pins)
 
     def _ticket(self, task_id: str) -> int:
         """By id, so that the draw depends on neither the order nor the format of the rows."""

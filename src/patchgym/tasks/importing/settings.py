@@ -1,8 +1,6 @@
 """The settings of importing a dataset."""
 
-from typing import Self
-
-from pydantic import Field, field_serializer, model_validator
+from pydantic import Field, field_serializer
 
 from patchgym.errors import without_credentials
 from patchgym.records import Hint
@@ -23,7 +21,7 @@ class ImportSettings(SplitSettings):
     source: str | None = None
     """The clean tree to run from, in the place of the rows' image."""
     python: str | None = None
-    """The Python version of the source's environment."""
+    """The Python version of the source's environment, or of the rows' own programs."""
     requirements: tuple[str, ...] = ()
     """The source's test dependencies and pins."""
     hint: Hint = "none"
@@ -36,9 +34,3 @@ class ImportSettings(SplitSettings):
     @field_serializer("source")
     def _stored_source(self, source: str | None) -> str | None:
         return source and without_credentials(source)
-
-    @model_validator(mode="after")
-    def _check_source(self) -> Self:
-        if self.source is None and (self.python or self.requirements):
-            raise ValueError("an image has its own Python and packages; add --source to set them")
-        return self

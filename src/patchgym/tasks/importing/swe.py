@@ -1,44 +1,37 @@
 """SWE-smith and SWE-bench rows. In the first, `patch` adds the bug; in the second it is the fix."""
 
-import ast
-import json
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from patchgym.grading.paths import is_plain_path
 from patchgym.patches import PatchError, parse_patch, reverse_patch, touched_paths
 from patchgym.records import Environment, Task, TestPlan
+from patchgym.tasks.importing.fields import Fields
 from patchgym.tasks.importing.reasons import Skip
 
-_REQUIRED = ("instance_id", "patch", "fail_to_pass", "pass_to_pass")
-_QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
 _SMITH_KIND = re.compile(r"\.([a-z_]+?)(?:__\w+|_\d+)$")
 _OWN_RUNNERS = {"django/django": "django", "sympy/sympy": "sympy"}
 
 
 class SweRow:
-    """A row's fields, whatever the letter case of their names."""
-
-    def __init__(self, fields: Mapping[str, Any]) -> None:
-        self._fields = {re.sub(r"[ -]", "_", key.strip().lower()): fields[key] for key in fields}
-        if missing := [name for name in _REQUIRED if name not in self._fields]:
-            found = ", ".join(list(fields)[:12])
-            raise Skip("malformed", f"no field {missing[0]}; the row has {found}")
-        self.id = self._text("instance_id").strip()
-        self.repo = self._text("repo").strip()
+    def __init__(self, fields: Fields) -> None:
+        fields.require("instance_id", "patch", "fail_to_pass", "pass_to_pass")
+        self._fields = fields
+        self.id = fields.text("instance_id").strip()
+        self.repo = fields.text("repo").strip()
         if not self.id:
             raise Skip("malformed", "instance_id is empty")
 
     def task(self) -> Task:
         patch, test_patch = self._patch("patch"), self._patch("test_patch")
-        failing, passing = self._tests("fail_to_pass"), self._tests("pass_to_pass")
+        failing, passing = map(self._fields.texts, ("fail_to_pass", "pass_to_pass"))
         paths = [file.path for file in parse_patch(patch)]
         if not paths:
             raise Skip("bad_patch", "patch changes no file")
         if not failing:
             raise Skip("no_failing_tests", "FAIL_TO_PASS is empty, so doing nothing would pass")
-        image = next(filter(None, map(self._text, ("image_name", "image", "docker_image"))), "")
+        images = map(self._fields.text, ("image_name", "image", "docker_image"))
+        image = next(filter(None, images), "")
         if self._is_swesmith(image, test_patch):
             kind = _SMITH_KIND.search(self.id)
             specifics: dict[str, Any] = {
@@ -55,7 +48,7 @@ class SweRow:
         return Task(
             id=self.id,
             repo=self.repo,
-            statement=self._text("problem_statement"),
+            statement=self._fields.text("problem_statement"),
             tests=TestPlan(
                 runner=self._runner(paths, (*failing, *passing)),
                 fail_to_pass=failing,
@@ -86,16 +79,8 @@ class SweRow:
             return "pytest" if "::" in tests[0] else "unittest"
         raise Skip("unsupported_runner", f"no runner is known for {paths[0]} and {tests[0]!r}")
 
-    def _text(self, name: str) -> str:
-        value = self._fields.get(name)
-        if value is None or value != value:  # pandas writes NaN for an empty cell
-            return ""
-        if not isinstance(value, str):
-            raise Skip("malformed", f"{name} must be text, not {value!r:.40}")
-        return value
-
     def _patch(self, name: str) -> bytes:
-        text = self._text(name)
+        text = self._fields.text(name)
         if not text.strip():
             return b""
         if text.partition("\n")[0].endswith("\r"):  # git ends no header so: the file was converted
@@ -108,23 +93,3 @@ class SweRow:
         if outside := sorted(path for path in paths if not is_plain_path(path)):
             raise Skip("bad_patch", f"{name}: {outside[0]!r} is not a path in the tree")
         return patch
-
-    def _tests(self, name: str) -> tuple[str, ...]:
-        value = self._fields[name]
-        listed = value if isinstance(value, list) else _parse_list(self._text(name))
-        if not isinstance(listed, list) or not all(isinstance(test, str) for test in listed):
-            raise Skip("malformed", f"{name.upper()} must be a list of ids, not {value!r:.40}")
-        return tuple(filter(None, listed))
-
-
-def _parse_list(text: str) -> object:
-    """JSON, a Python literal, or NumPy's print, which has no commas: Python would join its ids."""
-    try:
-        return json.loads(text.strip() or "[]")
-    except (ValueError, RecursionError):
-        if not re.fullmatch(r"\s*[\[(][\s,]*[\])]\s*", _QUOTED.sub("", text)):
-            return None
-    try:
-        return ast.literal_eval(f"[{','.join(_QUOTED.findall(text))}]")
-    except (ValueError, SyntaxError):
-        return None
