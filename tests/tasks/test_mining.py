@@ -149,7 +149,8 @@ async def test_a_test_that_varies_is_never_required(repo):
 
 @full
 async def test_a_change_of_test_data_runs_the_tests_that_read_it(repo):
-    reads = "from shop.prices import net\n\ndef test_all():\n    assert eval(open('tests/sums.txt').read())"
+    reads = "from shop.prices import net\n\n"
+    reads += "def test_all():\n    assert eval(open('tests/sums.txt').read())"
     repo.commit("Data", {"tests/sums.txt": "net(2, 1)", "tests/test_data.py": reads})
     repo.commit("Clamp", {MODULE: ("price - rebate", CLAMPED), "tests/sums.txt": "not net(1, 2)"})
     [task], _ = await mine(repo)

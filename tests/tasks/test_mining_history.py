@@ -39,7 +39,12 @@ def test_every_commit_is_a_candidate_or_has_a_reason(repo):
     repo.commit("Empty", {})
     found, skipped = scan(repo)
     assert list(found) == [largest, plain]
-    assert skipped == dict(first_commit=1, no_source_change=2, no_test_change=1, too_large=1)
+    assert skipped == {
+        "first_commit": 1,
+        "no_source_change": 2,
+        "no_test_change": 1,
+        "too_large": 1,
+    }
 
 
 def test_a_small_branch_is_one_candidate_and_a_large_one_is_searched(repo):
@@ -57,7 +62,7 @@ def test_a_small_branch_is_one_candidate_and_a_large_one_is_searched(repo):
     found, skipped = scan(repo)
     assert list(found) == [inner, meanwhile, small]
     assert found[small].messages == ("Merge it", "Fix it")
-    assert skipped == dict(first_commit=1, in_merged_branch=2, merge=2, too_large=1)
+    assert skipped == {"first_commit": 1, "in_merged_branch": 2, "merge": 2, "too_large": 1}
     assert len(found) + skipped.total() == int(repo.git("rev-list", "--count", "HEAD"))
 
 
