@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from benchmarks.side import Bench, Result, timed
 
@@ -42,11 +42,13 @@ _AFTER_THE_FIX = (
 
 async def _prepare(bench: Bench) -> None:
     """The task, and for the peer the same environment as a git repository."""
+    from patchgym.languages.mutation import ClassicKind
     from patchgym.tasks.make import MakeSettings, make_tasks
     from patchgym.tasks.workbench import open_bench
 
     async with open_bench() as workbench:
-        [task] = await make_tasks(SOURCE, workbench, MakeSettings(limit=1, tests="all"))
+        settings = MakeSettings(limit=1, kinds=get_args(ClassicKind), tests="all")
+        [task] = await make_tasks(SOURCE, workbench, settings)
         spec = await workbench.prepare(task)
     bench.path("task.json").write_text(task.model_dump_json())
     repo = shutil.copytree(spec.tree, bench.path("repo"))

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from patchgym.cli.asking import ModelFlag, model_settings, open_model
 from patchgym.cli.bench import RecipeFlag, bench_facts, on_bench
+from patchgym.cli.examples import kinds_named
 from patchgym.cli.importing import import_tasks
 from patchgym.cli.listing import FileArgument, list_tasks, show_task
 from patchgym.cli.mining import mine
@@ -22,7 +24,12 @@ from patchgym.cli.output import (
     check_tasks_out,
     finish,
 )
+from patchgym.errors import InputError
 from patchgym.overrides import apply_overrides
+
+if TYPE_CHECKING:
+    from patchgym.records import Task
+    from patchgym.tasks.workbench import Workbench
 
 MOST_LISTED = 50
 
@@ -43,6 +50,7 @@ def make(
     kind: Annotated[
         list[str] | None, typer.Option(help="Plant only this kind of bug. Repeatable.")
     ] = None,
+    model: ModelFlag = None,
     python: Annotated[str | None, typer.Option(help="A version, such as 3.12.")] = None,
     require: Annotated[
         list[str] | None,
@@ -55,20 +63,28 @@ def make(
     overrides: SetFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Plant bugs in a repository, and keep those that its pytest suite catches."""
+    """Plant bugs in a repository, and keep those that its tests catch. A model can write them."""
     from patchgym.tasks.make import MakeSettings, make_file
 
     flags = {"limit": limit, "seed": seed, "hint": hint.lower(), "python": python}
     flags |= {"workers": workers, "requirements": require or None, "leave_out": leave_out or ()}
-    if kind:
-        flags["kinds"] = [name.strip().lower() for name in ",".join(kind).split(",")]
-    of_sandbox = [each for each in overrides or () if each.lower().startswith("sandbox.")]
-    others = [each for each in overrides or () if each not in of_sandbox]
+    writer, overrides = model_settings(model, overrides)
+    if kind or writer:
+        flags["kinds"] = kinds_named([*(kind or ()), *(["model"] if writer else [])])
+    of_sandbox = [each for each in overrides if each.lower().startswith("sandbox.")]
+    others = [each for each in overrides if each not in of_sandbox]
     settings = MakeSettings.check(apply_overrides(flags, others), "tasks make")
+    if ("model" in (settings.kinds or ())) != bool(writer):
+        raise InputError("bugs of the kind `model` go with --model; give both, or neither")
     check_tasks_out(out)
     facts = bench_facts(of_sandbox, recipe)
     del facts["grader"]  # a bug is tried by its tests alone
-    run = partial(make_file, repo, out, settings=settings, resume=resume, facts=facts)
+
+    async def run(bench: "Workbench") -> "list[Task]":
+        async with open_model(writer) as (ask, of_model):
+            known = facts | of_model
+            return await make_file(repo, out, bench, settings, resume=resume, facts=known, ask=ask)
+
     tasks = on_bench(run, of_sandbox, recipe)
     splits = Counter(task.split for task in tasks)
     kinds = Counter(task.bug_kind for task in tasks)

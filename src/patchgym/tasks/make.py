@@ -2,36 +2,42 @@
 
 import asyncio
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from itertools import islice, zip_longest
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from patchgym.concurrency import cores, map_bounded
 from patchgym.environments.cache import key_of
-from patchgym.environments.sources import fetch_source, source_name
+from patchgym.environments.sources import clean_tree, fetch_source, source_name
 from patchgym.environments.tools import in_thread
 from patchgym.errors import InputError, PatchgymError
 from patchgym.languages.mutation import Mutation
-from patchgym.languages.python.mutations import find_mutations
 from patchgym.languages.python.requirements import checked
+from patchgym.languages.registry import language_of, recognise
 from patchgym.patches import make_patch
 from patchgym.progress import Journal, reporting
-from patchgym.records import Environment, Task, TestPlan, derive_seed
+from patchgym.records import Environment, Task, derive_seed
+from patchgym.tasks.asking import Ask
+from patchgym.tasks.bugs import Site, identity, sites_of
 from patchgym.tasks.settings import MakeSettings
 from patchgym.tasks.splits import split_of
 from patchgym.tasks.store import TaskFile, write_tasks
 from patchgym.tasks.suite import Dropped, Suite
 from patchgym.tasks.workbench import Workbench
+from patchgym.tasks.written import Draft
 
-__all__ = ["MakeSettings", "make_file", "make_tasks"]
+__all__ = ["MakeSettings", "make_file", "make_tasks", "plant_in"]
 
 log = logging.getLogger(__name__)
+Result = TypeVar("Result")
 
 MISSES_PER_FUNCTION = 4
+FEW_TESTS = 5  # never "most of the suite", however small that is
 
 
 async def make_file(
@@ -42,12 +48,13 @@ async def make_file(
     *,
     resume: bool = False,
     facts: Mapping[str, Any] = {},
+    ask: Ask | None = None,
 ) -> list[Task]:
     """Write the tasks to `out`, with a journal beside it. A resume needs equal `facts`."""
     with closing(Journal(out.with_name(f"{out.name}.progress"), resume=resume)) as journal:
         journal.rests_on({**_made_with(settings), **facts})
         try:
-            tasks = await make_tasks(source, bench, settings, journal)
+            tasks = await make_tasks(source, bench, settings, journal, ask)
             write_tasks(out, tasks, _manifest(tasks, settings), splits=settings.splits)
         except BaseException as error:
             if journal.results and not isinstance(error, InputError):
@@ -84,7 +91,11 @@ def _trial(result: Any) -> Task | Dropped:
 
 
 async def make_tasks(
-    source: str, bench: Workbench, settings: MakeSettings, journal: Journal | None = None
+    source: str,
+    bench: Workbench,
+    settings: MakeSettings,
+    journal: Journal | None = None,
+    ask: Ask | None = None,
 ) -> list[Task]:
     """The same source and settings give the same tasks, however the work is scheduled.
 
@@ -93,41 +104,32 @@ async def make_tasks(
     requirements = settings.requirements and tuple(checked(settings.requirements))
     with reporting("fetching the source"):
         source, tree = await in_thread(fetch_source, source)
+    language, plan = recognise(tree.path, source)
     environment = Environment(
         source=source,
         tree_digest=tree.digest,
+        language=language,
         python=settings.python,
         requirements=requirements,
         rules=2,
     )
     repo = source_name(source)
-    clean = Task(
-        id=repo,
-        repo=repo,
-        hint=settings.hint,
-        environment=environment,
-        tests=TestPlan(leave_out=settings.leave_out),
-    )
+    plan = plan.model_copy(update={"leave_out": settings.leave_out})
+    clean = Task(id=repo, repo=repo, hint=settings.hint, environment=environment, tests=plan)
     if journal:
         journal.rests_on({"the source": source, "the digest of the source's files": tree.digest})
         installed = await bench.environment_digest(clean)
         journal.rests_on({"the digest of Python and the installed packages": installed})
     suite = await Suite.of(clean, tree.path, bench)
+    maker = _Maker(clean, tree.path, suite, settings, journal, ask)
     with reporting("looking for places that can take a bug"):
-        functions = await asyncio.to_thread(_functions, suite, tree.path, settings)
-    if not functions:
+        sites = await asyncio.to_thread(maker.sites)
+    if not sites:
         raise InputError(
             f"the tests of {source} run no line that can take a bug. "
             "Allow more kinds of bug or longer functions, or add tests"
         )
-    maker = _Maker(clean, tree.path, suite, settings, journal)
-    for _ in range(settings.per_function):
-        waiting = iter(functions)
-        # Never more functions at once than tasks are missing, so that no race decides which stay.
-        while batch := list(islice(waiting, settings.limit - len(maker.tasks))):
-            with reporting(maker.doing):
-                made = await map_bounded(maker.next_task, batch, settings.workers or cores())
-            maker.tasks += filter(None, made)
+    await maker.plant(sites)
     dropped = ", ".join(f"{count} {reason}" for reason, count in sorted(maker.dropped.items()))
     log.info("%s: %d tasks; bugs dropped: %s", repo, len(maker.tasks), dropped or "none")
     if not maker.tasks:
@@ -137,41 +139,14 @@ async def make_tasks(
     return maker.tasks
 
 
-@dataclass
-class _Function:
-    untried: Iterator[Mutation]
-    reaching: set[str]
-    """The tests that run any of its lines."""
-    misses: int = 0
-
-
-def _functions(suite: Suite, root: Path, settings: MakeSettings) -> list[_Function]:
-    """The functions that can take a bug, and the bugs of each, in the seed's order."""
-    found: dict[tuple[str, str | None], list[Mutation]] = defaultdict(list)
-    for path in suite.source_files:
-        for mutation in find_mutations(path, (root / path).read_bytes()):
-            short = mutation.function_size <= (settings.max_function_lines or float("inf"))
-            covered = suite.reaching(path, mutation.statement_lines)
-            if short and covered and mutation.kind in settings.kinds:
-                found[path, mutation.location.function].append(mutation)
-    functions = []
-    for path, name in sorted(found, key=lambda key: derive_seed(settings.seed, key)):
-        mutations = found[path, name]
-        lines = [line for mutation in mutations for line in mutation.statement_lines]
-        functions.append(_Function(_mixed(mutations, settings.seed), suite.reaching(path, lines)))
-    return functions
-
-
-def _mixed(mutations: Sequence[Mutation], seed: int) -> Iterator[Mutation]:
-    """Shuffled, with the kinds taking turns."""
-    by_kind = defaultdict(list)
-    for mutation in sorted(mutations, key=lambda each: derive_seed(seed, _identity(each))):
-        by_kind[mutation.kind].append(mutation)
-    return (mutation for turn in zip_longest(*by_kind.values()) for mutation in turn if mutation)
-
-
-def _identity(mutation: Mutation) -> str:
-    return key_of(mutation.location.file, mutation.start, mutation.end, mutation.replacement)
+async def plant_in(program: Task, bench: Workbench, settings: MakeSettings) -> list[Task]:
+    """The same for a small program that a task carries in its `files`. It may take no bug."""
+    environment = program.environment
+    tree = await in_thread(clean_tree, environment.source, environment.tree_digest)
+    suite = await Suite.of(program, tree.path, bench)
+    maker = _Maker(program, tree.path, suite, settings, level=logging.DEBUG)
+    await maker.plant(maker.sites())
+    return maker.tasks
 
 
 @dataclass
@@ -180,55 +155,121 @@ class _Maker:
     root: Path
     suite: Suite
     settings: MakeSettings
-    journal: Journal | None
+    journal: Journal | None = None
+    ask: Ask | None = None
+    level: int = logging.INFO
     tasks: list[Task] = field(default_factory=list)
     dropped: Counter[str] = field(default_factory=Counter)
     kept: int = 0
 
-    def doing(self) -> str:
+    def sites(self) -> list[Site]:
+        language = language_of(self.clean)
+        found = (language.mutations(path, self._read(path)) for path in self.suite.source_files)
+        return sites_of(filter(self._reaching, chain.from_iterable(found)), self.settings)
+
+    async def plant(self, sites: Sequence[Site]) -> None:
+        settings = self.settings
+        for _ in range(settings.per_function):
+            waiting = iter(sites)
+            # Never more functions at once than tasks are missing, so no race decides which stay.
+            while batch := list(islice(waiting, settings.limit - len(self.tasks))):
+                with reporting(self._doing):
+                    made = await map_bounded(self._next_task, batch, settings.workers or cores())
+                self.tasks += filter(None, made)
+
+    def _doing(self) -> str:
         return f"trying bugs: {self.kept} kept, {self.dropped.total()} dropped"
 
-    async def next_task(self, function: _Function) -> Task | None:
-        while function.misses < MISSES_PER_FUNCTION and (mutation := next(function.untried, None)):
-            if planted := self._planted(mutation):
-                result = await self._try(planted, mutation, function)
+    async def _next_task(self, site: Site) -> Task | None:
+        while site.misses < MISSES_PER_FUNCTION and (mutation := next(site.untried, None)):
+            if mutation.kind == "model" and not (mutation := await self._written(mutation, site)):
+                self.dropped["unusable replies"] += 1
+                site.misses += 1
+            elif mutation.apply() and not self._allowed(mutation):
+                self.dropped["with an undefined name"] += 1
+            elif planted := self._planted(mutation):
+                result = await self._try_parts(mutation) or await self._try(planted, mutation, site)
                 if isinstance(result, Task):
                     self.kept += 1
-                    log.info("[%d/%d] %s", self.kept, self.settings.limit, result.id)
+                    log.log(self.level, "[%d/%d] %s", self.kept, self.settings.limit, result.id)
                     return result
                 self.dropped[result] += 1
-                function.misses += 1
+                site.misses += 1
         return None
 
-    async def _try(self, planted: Task, mutation: Mutation, function: _Function) -> Task | Dropped:
-        key = f"{mutation.kind}.{_identity(mutation)}"
+    async def _written(self, blank: Mutation, site: Site) -> Mutation | None:
+        assert self.ask
+        site.asked += 1
+        seed = derive_seed(self.settings.seed, identity(blank), site.asked)
+        draft = Draft(blank, language_of(self.clean))
+        ask = partial(self.ask, draft.prompt(seed), seed=seed)
+        bug = draft.bug_in(await self._once(f"reply.{seed}", ask))
+        return bug if bug and bug.apply() else None
+
+    def _allowed(self, mutation: Mutation) -> bool:
+        return self.settings.keeps_undefined_names or not mutation.leaves_undefined_name()
+
+    async def _try_parts(self, mutation: Mutation) -> Dropped | None:
+        """Each place must matter, or half of the fix would be paid in full."""
+        for part in mutation.parts:
+            planted = planted_in(self.clean, part)
+            if planted is None:
+                return "not caught"
+            glance = partial(self.suite.glance, planted, self._reaching(part))
+            if dropped := await self._once(f"part.{identity(part)}", glance):
+                return dropped
+        return None
+
+    async def _try(self, planted: Task, mutation: Mutation, site: Site) -> Task | Dropped:
+        async def trial() -> Any:
+            settings, related = self.settings, None
+            if settings.tests == "related":
+                kinds = settings.kinds if settings.classic else None
+                bugs = (each for each in site.mutations if not kinds or each.kind in kinds)
+                related = set().union(*map(self._reaching, bugs))
+            share = settings.max_failing or (1 if settings.classic else 0.5)
+            most = max(FEW_TESTS, share * len(self.suite.passing))
+            result = await self.suite.try_bug(planted, self._reaching(mutation), related, most)
+            return result if isinstance(result, str) else result.model_dump(mode="json")
+
+        return _trial(await self._once(f"{mutation.kind}.{identity(mutation)}", trial))
+
+    async def _once(self, key: str, work: Callable[[], Awaitable[Result]]) -> Result:
         if self.journal and key in self.journal.results:
-            return _trial(self.journal.results[key])
-        reaching = self.suite.reaching(mutation.location.file, mutation.statement_lines)
-        related = function.reaching if self.settings.tests == "related" else None
-        trial = await self.suite.try_bug(planted, reaching, related)
+            return self.journal.results[key]
+        result = await work()
         if self.journal:
-            self.journal.add(
-                key, trial if isinstance(trial, str) else trial.model_dump(mode="json")
-            )
-        return trial
+            self.journal.add(key, result)
+        return result
 
     def _planted(self, mutation: Mutation) -> Task | None:
-        path, buggy = mutation.location.file, mutation.apply()
-        if buggy is None:
+        task = planted_in(self.clean, mutation)
+        if task is None or any(other.bug == task.bug for other in self.tasks):
             return None
-        right = (self.root / path).read_bytes()
-        bug = make_patch(path, right, buggy)
-        if not bug or any(task.bug == bug for task in self.tasks):
-            return None
-        task = self.clean.model_copy(
-            update={
-                # The id says nothing of the bug, because agents and endpoints may see it.
-                "id": f"{self.clean.repo}.{key_of(bug)[:10]}",
-                "location": mutation.location,
-                "bug_kind": mutation.kind,
-                "bug": bug,
-                "fix": make_patch(path, buggy, right),
-            }
-        )
         return task.model_copy(update={"split": split_of(task, self.settings)})
+
+    def _reaching(self, mutation: Mutation) -> set[str]:
+        return self.suite.reaching(mutation.location.file, mutation.statement_lines)
+
+    def _read(self, path: str) -> bytes:
+        return (
+            files[path] if path in (files := self.clean.files) else (self.root / path).read_bytes()
+        )
+
+
+def planted_in(clean: Task, mutation: Mutation) -> Task | None:
+    path, buggy = mutation.location.file, mutation.apply()
+    right = mutation.text.encode(mutation.encoding)
+    if buggy is None or buggy == right:
+        return None
+    bug = make_patch(path, right, buggy)
+    return clean.model_copy(
+        update={
+            # The id says nothing of the bug, because agents and endpoints may see it.
+            "id": f"{clean.id}.{key_of(bug)[:10]}",
+            "location": mutation.location,
+            "bug_kind": mutation.kind,
+            "bug": bug,
+            "fix": make_patch(path, buggy, right),
+        }
+    )

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -64,7 +65,7 @@ class Suite:
         self.passing = _with_status(covered, "passed") & _with_status(plain, "passed")
         self._whole = _Scope(self.passing, plain, clean.tests)
         files = [path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()]
-        self.source_files = _source_files(clean, root, files, covered)
+        self.source_files = _source_files(clean, root, [*files, *clean.files], covered)
         self._scopes: dict[frozenset[str], _Scope] = {}
         self._checking: dict[frozenset[str], asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -74,13 +75,14 @@ class Suite:
         await bench.prepare(clean)
         plan = clean.tests.model_copy(update={"timeout_s": CLEAN_TIMEOUT_S})
         task = clean.model_copy(update={"tests": plan})
-        log.info(doing := f"running the tests of {clean.repo}, with coverage")
+        tell = log.debug if clean.files else log.info  # such programs come by the hundred
+        tell(doing := f"running the tests of {clean.repo}, with coverage")
         with reporting(doing):
             covered = await _observe(task, bench, coverage=True)
         _check_patterns(clean, covered)
         _check_clean_run(clean, covered)
         passed = sorted(_with_status(covered, "passed"))
-        log.info(doing := f"running the {len(passed)} passing tests of {clean.repo} again")
+        tell(doing := f"running the {len(passed)} passing tests of {clean.repo} again")
         with reporting(doing):
             plain = await _observe(task, bench, only=passed)
         _check_clean_run(clean, plain)
@@ -98,7 +100,11 @@ class Suite:
         return tests & self.passing
 
     async def try_bug(
-        self, task: Task, reaching: Collection[str], related: Collection[str] | None
+        self,
+        task: Task,
+        reaching: Collection[str],
+        related: Collection[str] | None,
+        most_failing: float = math.inf,
     ) -> Task | Dropped:
         """The finished task, if the same tests fail in two runs and all others pass.
 
@@ -110,11 +116,14 @@ class Suite:
         first = await _observe(task, self._bench, only=sorted(reaching))
         if dropped := _verdict(first, reaching):
             return dropped
+        if len(_failing(first)) > most_failing:
+            return "too destructive"
         second = await _observe(task, self._bench, only=sorted(required))
         if dropped := _verdict(second, required):
             return dropped
         failing = _failing(second)
-        if failing >= required:
+        # A program that a task carries has a few tests of one function, which fail together.
+        if len(failing) > most_failing or (failing >= required and not task.files):
             return "too destructive"
         if _failing(first) != failing:  # perhaps only because tests depend on each other
             first = await _observe(task, self._bench, only=sorted(required))
@@ -125,6 +134,11 @@ class Suite:
         failures = {test: second.failures.get(test, "") for test in failing}
         statement = write_statement(task, failures, first.failures)
         return task.model_copy(update={"tests": plan, "statement": statement})
+
+    async def glance(self, task: Task, reaching: Collection[str]) -> Dropped | None:
+        """Why the bug would be dropped after its first run, if it would."""
+        task = task.model_copy(update={"tests": self._whole.leash})
+        return _verdict(await _observe(task, self._bench, only=sorted(reaching)), reaching)
 
     async def _files_of(self, tests: Collection[str]) -> _Scope:
         """All tests in the files of these, or the whole suite if they do not pass on their own."""

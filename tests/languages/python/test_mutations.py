@@ -5,8 +5,8 @@ from typing import get_args
 
 import pytest
 
-from patchgym.languages.mutation import BugKind
-from patchgym.languages.python.mutations import find_mutations
+from patchgym.languages.mutation import ClassicKind
+from patchgym.languages.python.bugs.finder import find_mutations
 
 
 def bugs(body, kind):
@@ -51,7 +51,7 @@ def test_only_the_bodies_of_functions_change():
     ],
 )
 def test_no_other_byte_changes(data):
-    (mutation,) = find_mutations("a.py", data)
+    (mutation,) = (each for each in find_mutations("a.py", data) if each.kind == "operator")
     assert mutation.apply() == data.replace(b"+", b"-")
 
 
@@ -62,7 +62,7 @@ def test_a_file_that_does_not_parse_has_no_bugs():
 def test_locations_agree_with_pythons_own_parser_on_real_code():
     source = inspect.getsource(textwrap).encode()
     clean, mutations = source.splitlines(), find_mutations("a.py", source)
-    assert {mutation.kind for mutation in mutations} == set(get_args(BugKind))
+    assert {mutation.kind for mutation in mutations} >= set(get_args(ClassicKind))
     for mutation in mutations:
         place, buggy = mutation.location, mutation.apply()
         node = ast.parse(buggy)

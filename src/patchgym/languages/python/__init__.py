@@ -1,1 +1,1 @@
-"""Python: pip and virtual environments, libcst, and pytest or unittest."""
+"""Python: pip and virtual environments, and pytest or unittest."""

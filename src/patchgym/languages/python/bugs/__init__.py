@@ -1,0 +1,1 @@
+"""The bugs that can be planted in Python. `finder` applies `operators` and `mistakes`."""
