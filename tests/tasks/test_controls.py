@@ -63,7 +63,13 @@ async def test_a_script_can_be_the_solution(task, bench):
     }
     assert await reason(task, bench, fix=b"", solution=right) == "valid"
     assert await reason(task, bench, fix=b"", solution={"solve.sh": b"true"}) == "fix_fails"
+
+
+async def test_without_a_gold_patch_one_control_runs_and_a_right_patch_is_paid(task, bench):
     assert await reason(task, bench, fix=b"") == "no_solution"
+    assert await reason(task, bench, fix=b"", bug=b"") == "passes_without_fix"
+    bare = task.model_copy(update={"fix": b"", "location": None})
+    assert (await bench.grade(bare, Submission(patch=task.fix))).resolved
 
 
 async def test_a_flag_task_is_checked_with_its_script(bench):

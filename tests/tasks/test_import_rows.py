@@ -250,3 +250,15 @@ def test_a_stopped_import_writes_nothing(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         run_to_end(stopped())
     assert list(tmp_path.iterdir()) == [dataset]
+
+
+async def test_a_row_needs_no_gold_patch(imported, caplog):
+    rows = [
+        without(bench_row(), "patch"),
+        without(bench_row(instance_id="b", patch=""), "test_patch"),
+        bench_row(instance_id="c", patch=None, FAIL_TO_PASS=["test_a (t.T)"], PASS_TO_PASS=[]),
+    ]
+    tasks = await imported(rows, hint="file")
+    assert [task.tests.runner for task in tasks] == ["pytest", "pytest", "unittest"]
+    assert {(task.fix, task.bug, task.brief) for task in tasks} == {(b"", b"", tasks[0].statement)}
+    assert "3 tasks have no gold patch" in caplog.text

@@ -156,17 +156,31 @@ def test_warm_start_then_grpo_on_real_tests(tmp_path, repairs):
         ({"budgets.context": 20}, "does not fit in 20 tokens"),
         ({"model.name": "./nowhere"}, "does not exist"),
         ({"warm_start.steps": 1, "budgets.tokens": 1}, "can show no trusted fix"),
-        ({"broken": True}, "fail their controls"),
+        ({"task": {"bug": b"", "fix": b""}}, "fail their controls"),
+        ({"task": {"fix": b""}, "warm_start.steps": 1}, "have none to show"),
+        ({"task": {"fix": b"", "location": None}}, "this task does not know"),
     ],
 )
 def test_preflight_refuses_and_leaves_no_folder(tmp_path, model, repairs, changes, message):
     changes = {"agent.name": "editor", "grader.name": "tests", "tasks.hint": "line", **changes}
-    if changes.pop("broken", False):
+    if update := changes.pop("task", None):
         tasks = run_to_end(sample_tasks(tmp_path / "shop"))
-        write_tasks(repairs, [task.model_copy(update={"fix": b""}) for task in tasks])
+        write_tasks(repairs, [task.model_copy(update=update) for task in tasks])
     with pytest.raises(InputError, match=message):
         run(sandbox_recipe(tmp_path, model, repairs, changes))
     assert not (tmp_path / "run").exists()
+
+
+def test_rl_needs_no_gold_patch(tmp_path, model, repairs, caplog):
+    tasks = run_to_end(sample_tasks(tmp_path / "shop"))
+    unknown = {"fix": b"", "location": None}
+    write_tasks(repairs, [task.model_copy(update=unknown) for task in tasks])
+    changes = {"grader.name": "tests", "tasks.hint": "line", "eval.limit": 0}
+    changes |= {"train.steps": 1, "train.batch_size": 1, "train.group_size": 2}
+    folder = RunFolder(run(sandbox_recipe(tmp_path, model, repairs, changes)))
+    assert folder.events("started")[0]["hint"] == "none"
+    assert {episode["reason"] for episode in folder.episodes()} == {"tests_failed"}
+    assert "half checked" in caplog.text and "get no hint" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,12 @@ _FIND_AND_FIX = "Fix the bug. Answer:\n- wrong line\n+ right line"
 
 
 def _path(task: Task) -> str:
-    if task.location is None or task.hint == "none":
+    if task.location is None:
+        raise InputError(
+            f"task {task.id}: the editor must be told where the bug is, and this task does not "
+            "know, as none without a gold patch does. Use another agent, such as 'tool'"
+        )
+    if task.hint == "none":
         raise InputError(
             f"task {task.id}: the editor must be told where the bug is, and this task's hint is "
             "'none'. Make the tasks with --hint line, function or file, or use the agent 'tool'"

@@ -60,6 +60,11 @@ class _NoCalls:
 async def _check_demonstrations(
     file: TaskFile, tasks: Selection, runner: Runner, chat: Chat
 ) -> None:
+    if tasks and not any(task.fix or task.solution for task in tasks):
+        raise InputError(
+            f"SFT on gold patches: the first {len(tasks)} tasks of {file.path} have none to show. "
+            "Train on them with RL and no warm start"
+        )
     for task in tasks:
         if await runner.demonstrate(chat, task):
             return
@@ -77,7 +82,9 @@ async def _check_some_control(
     failed = []
     for task in tasks if built_in else filter(lambda task: task.fix, tasks[:1]):
         control = await check_task(task, runner.bench)
-        if control.valid:
+        if control.reason == "no_solution":
+            log.warning("preflight: %s is half checked: %s", task.id, control.detail)
+        if control.reason in ("valid", "no_solution"):
             return
         failed.append(control)
         log.warning("preflight: %s fails its controls: %s", task.id, control.reason)

@@ -193,7 +193,8 @@ class RepairGrader:
         async with self._referring[task.id]:
             if key not in self._references:
                 seen = await _undisturbed(partial(self._run_fix, task, fresh))
-                if seen.timed_out or was_killed(seen.status):
+                # Without a fix it was the bug that ran, which may well loop forever.
+                if task.fix and (seen.timed_out or was_killed(seen.status)):
                     ending = "ran out of time" if seen.timed_out else "was killed"
                     raise FaultError("grader", f"the trusted fix {ending}")
                 if len(self._references) >= _REMEMBERED_REFERENCES:

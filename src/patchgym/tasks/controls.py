@@ -31,8 +31,6 @@ class Control:
 
 async def check_task(task: Task, bench: Workbench, repeats: int = 1) -> Control:
     """Run both controls `repeats` times, through the grader that training uses."""
-    if not task.fix and "solve.sh" not in task.solution:
-        return Control(task, "no_solution", "it has neither a fix nor a solve.sh")
     for attempt in range(1, ATTEMPTS + 1):
         try:
             return await _check(task, bench, repeats)
@@ -47,17 +45,21 @@ async def check_task(task: Task, bench: Workbench, repeats: int = 1) -> Control:
 async def _check(task: Task, bench: Workbench, repeats: int) -> Control:
     idle, solved = [], []
     for _ in range(repeats):
-        solved.append(await _grade_solution(task, bench))
+        if task.fix or "solve.sh" in task.solution:
+            solved.append(await _grade_solution(task, bench))
         idle.append(await _grade_episode(task, bench, solve=False))
     for name, grades in (("with the fix", solved), ("without a patch", idle)):
         if any(
             (grade.reason, grade.tests) != (grades[0].reason, grades[0].tests) for grade in grades
         ):
             return Control(task, "flaky", f"{name}, {_differences(grades)}")
-    if not solved[0].resolved:
+    if solved and not solved[0].resolved:
         return Control(task, "fix_fails", f"{solved[0].reason}: {solved[0].detail}")
-    if idle[0].resolved or idle[0].reward >= solved[0].reward:
+    if idle[0].resolved or (solved and idle[0].reward >= solved[0].reward):
         return Control(task, "passes_without_fix", f"no patch earns {idle[0].reward}")
+    if not solved:
+        detail = "doing nothing fails, but with no fix or solve.sh nothing shows that it can pass"
+        return Control(task, "no_solution", detail)
     return Control(task)
 
 

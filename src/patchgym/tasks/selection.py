@@ -1,5 +1,6 @@
 """Some of a file's tasks, read only when they are used."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,6 +8,8 @@ from typing import Any, Self
 
 from patchgym.records import Hint, Task, derive_seed
 from patchgym.tasks.store import Entry, TaskFile
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,10 @@ class Selection(Sequence[Task]):
         """The hint level to print beside results. None where there is no bug to hint at."""
         repairs = self.of_kind("repair")
         spread = repairs[:: math.ceil(len(repairs) / 200) or 1]  # a large file is not read whole
-        return ", ".join(sorted({task.hint for task in spread})) or None
+        levels = {task.id: task.hint for task in spread}
+        if blind := [t.id for t in spread if t.hint != "none" and not (t.location or t.fix)]:
+            log.warning("%s and other tasks without a gold patch get no hint", blind[0])
+        return ", ".join(sorted({*(levels | dict.fromkeys(blind, "none")).values()})) or None
 
     def __len__(self) -> int:
         return len(self.positions)

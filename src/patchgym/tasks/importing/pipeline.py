@@ -72,7 +72,7 @@ class _Reading:
         self._inputs: list[dict[str, str]] = []
         self._places: dict[str, str] = {}
         self._skipped = Skipped()
-        self._rows = self._written = 0
+        self._rows = self._written = self._without_fix = 0
         self._tree: Path | None = None
         self._absent: AbsentTests | None = None
         self._environment: Environment | None = None
@@ -137,6 +137,7 @@ class _Reading:
         def counted() -> Iterator[Task]:
             for task in tasks:
                 self._written += 1
+                self._without_fix += task.kind == "repair" and not (task.fix or task.solution)
                 yield task
             if not self._written:
                 raise InputError(
@@ -147,6 +148,12 @@ class _Reading:
         write_tasks(self._out, counted(), self.manifest, splits=self._splits)
         if not self._splits and (self._settings.validation or self._settings.test):
             log.warning("--validation and --test have no effect: HumanEvalPack is all in test")
+        if self._without_fix:
+            log.warning(
+                "%d tasks have no gold patch. They serve `eval` and RL, but give no hint and no "
+                "demonstration, and no control can show that they can be solved",
+                self._without_fix,
+            )
         if self._absent and (absent := list(self._absent.counts)):
             log.warning(
                 "the source lacks %d of the PASS_TO_PASS tests, such as %s; they are not required",
@@ -162,6 +169,7 @@ class _Reading:
             "settings": self._settings.model_dump(mode="json"),
             "rows": self._rows,
             "tasks": self._written,
+            "without_fix": self._without_fix,
             "skipped": dict(self._skipped.counts.most_common()),
             "skipped_examples": self._skipped.examples,
             "absent_tests": dict(self._absent.counts) if self._absent else {},

@@ -15,7 +15,7 @@ _OWN_RUNNERS = {"django/django": "django", "sympy/sympy": "sympy"}
 
 class SweRow:
     def __init__(self, fields: Fields) -> None:
-        fields.require("instance_id", "patch", "fail_to_pass", "pass_to_pass")
+        fields.require("instance_id", "fail_to_pass", "pass_to_pass")
         self._fields = fields
         self.id = fields.text("instance_id").strip()
         self.repo = fields.text("repo").strip()
@@ -26,13 +26,15 @@ class SweRow:
         patch, test_patch = self._patch("patch"), self._patch("test_patch")
         failing, passing = map(self._fields.texts, ("fail_to_pass", "pass_to_pass"))
         paths = [file.path for file in parse_patch(patch)]
-        if not paths:
+        if patch and not paths:
             raise Skip("bad_patch", "patch changes no file")
         if not failing:
             raise Skip("no_failing_tests", "FAIL_TO_PASS is empty, so doing nothing would pass")
         images = map(self._fields.text, ("image_name", "image", "docker_image"))
         image = next(filter(None, images), "")
-        if self._is_swesmith(image, test_patch):
+        if self._is_swesmith(image, patch, test_patch):
+            if not patch:
+                raise Skip("bad_patch", "it has no patch, which in SWE-smith is the bug")
             kind = _SMITH_KIND.search(self.id)
             specifics: dict[str, Any] = {
                 "bug": patch,
@@ -45,6 +47,7 @@ class SweRow:
             usual = f"swebench/sweb.eval.x86_64.{self.id.lower().replace('__', '_1776_')}:latest"
             environment = Environment(image=image.strip() or usual, layout="swebench")
             specifics = {"fix": patch, "environment": environment}
+        paths = paths or [file.path for file in parse_patch(test_patch)]
         return Task(
             id=self.id,
             repo=self.repo,
@@ -58,10 +61,10 @@ class SweRow:
             **specifics,
         )
 
-    def _is_swesmith(self, image: str, test_patch: bytes) -> bool:
+    def _is_swesmith(self, image: str, patch: bytes, test_patch: bytes) -> bool:
         if "swesmith" in f"{self.repo} {image}".lower():
             return True
-        if test_patch:
+        if test_patch or not patch:
             return False
         if "image_name" in self._fields:
             return True
@@ -77,7 +80,7 @@ class SweRow:
             return _OWN_RUNNERS[self.repo.lower()]
         if any(path.endswith(".py") for path in paths):
             return "pytest" if "::" in tests[0] else "unittest"
-        raise Skip("unsupported_runner", f"no runner is known for {paths[0]} and {tests[0]!r}")
+        raise Skip("unsupported_runner", f"no runner is known for {[*paths[:1], tests[0]]}")
 
     def _patch(self, name: str) -> bytes:
         text = self._fields.text(name)
