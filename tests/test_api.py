@@ -135,7 +135,7 @@ def test_ppo_trains_on_sandboxed_episodes_of_one_call_only(model, tmp_path):
     recipe = sandbox_recipe(tmp_path, model, tasks, small)
     with pytest.raises(InputError, match="episodes of one call, and a took 2"):
         patchgym.train_recipe(patchgym.load_recipe(recipe), tmp_path / "two")
-    once = patchgym.load_recipe(recipe, {"agent.name": "patchgym.agents.answer:answer"})
+    once = patchgym.load_recipe(recipe, {"agent.name": "patchgym.rollout.runner:answer_once"})
     assert_real_update(patchgym.train_recipe(once, tmp_path / "one").run_path)
 
 

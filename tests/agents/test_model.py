@@ -9,7 +9,6 @@ import pytest
 from support.chats import chat_for, scripted_model, written
 
 from patchgym.agents import endpoint
-from patchgym.agents.answer import answer
 from patchgym.agents.endpoint import EndpointModel
 from patchgym.agents.model import Budgets
 from patchgym.agents.tools import TOOLS
@@ -18,6 +17,7 @@ from patchgym.errors import BudgetSpent, FaultError, InputError
 from patchgym.gateway.episode import EpisodeResponder
 from patchgym.gateway.server import Gateway
 from patchgym.records import Episode, Task, derive_seed
+from patchgym.rollout.runner import answer_once
 from patchgym.sampling.settings import SamplingSettings
 
 GO = [user("Go")]
@@ -66,7 +66,7 @@ async def test_any_failure_of_the_sampler_is_a_fault():
 
 async def test_a_prompt_task_is_one_call():
     model, _ = scripted_model(chat_for(), ["4"])
-    assert await answer(Task(id="t", kind="prompt", messages=GO), None, model) == "4"
+    assert await answer_once(Task(id="t", kind="prompt", messages=GO), None, model) == "4"
     assert [call.prompt_ids for call in model.calls] == [chat_for().render(GO)]
 
 

@@ -7,7 +7,6 @@ import pytest
 from support.chats import chat_for, extends, scripted_episode, scripted_model, written
 from support.sample_repo import MODULE, PRICES, sample_tasks
 
-from patchgym.agents.answer import answer
 from patchgym.agents.demonstration import demonstration
 from patchgym.agents.model import Budgets
 from patchgym.agents.tool import ToolAgent
@@ -15,6 +14,7 @@ from patchgym.chat.messages import assistant
 from patchgym.errors import BudgetSpent, InputError
 from patchgym.grading.patches import make_patch
 from patchgym.records import SandboxSpec, Task
+from patchgym.rollout.runner import answer_once
 from patchgym.sandbox.pool import Sandboxes
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_agent.py"
@@ -169,4 +169,4 @@ async def test_what_cannot_be_demonstrated(sandbox):
     for task, budgets in ((TASK, Budgets()), (removal, Budgets()), (change, Budgets(calls=1))):
         assert await demonstration(ToolAgent(), task, sandbox, chat_for(), budgets) == []
     with pytest.raises(InputError, match="turn the warm start off"):
-        await demonstration(answer, change, sandbox, chat_for(), Budgets())
+        await demonstration(answer_once, change, sandbox, chat_for(), Budgets())

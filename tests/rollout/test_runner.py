@@ -19,7 +19,7 @@ from patchgym.records import Grade, Outcome, Task
 from patchgym.rewards.advantages import group_advantages
 from patchgym.rewards.scoring import RewardChoice, Scorer
 from patchgym.rollout.actors import SamplerActor
-from patchgym.rollout.groups import Group, group_jobs, reward_mismatches
+from patchgym.rollout.groups import Group, group_jobs, reward_mismatches, trusted_calls
 from patchgym.rollout.runner import RolloutSettings, Runner
 from patchgym.sampling.settings import SamplingSettings
 from patchgym.sandbox.leases import new_lease
@@ -89,7 +89,7 @@ async def test_a_sampler_fault_is_no_reward_even_if_the_agent_swallows_it():
         group = await play(runner, actor_of([RuntimeError("device lost")]))
     [outcome] = group.outcomes
     assert (outcome.grade, outcome.fault.stage, len(outcome.retried)) == (None, "sampler", 1)
-    assert not group.trusted_calls and "device lost" in group.refusals[0]
+    assert not trusted_calls([group]) and "device lost" in group.refusals[0]
 
 
 async def test_a_grader_fault_grades_the_same_submission_again():

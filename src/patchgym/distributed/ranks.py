@@ -26,10 +26,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from patchgym import plugins  # noqa: F401  (terms may be of a class in a plugin's file)
 from patchgym.distributed.lifeline import IDLE_TIMEOUT, FollowerLine, LeaderLine
 from patchgym.errors import InputError, PatchgymError, describe
-from patchgym.learner.crew import Crew, Result, share_of
 from patchgym.learner.learner import Learner
 from patchgym.learner.settings import LearnerSettings
-from patchgym.learner.worker import Worker
+from patchgym.learner.worker import Crew, Result, Worker, share_of
 from patchgym.models.hardware import apply_hardware
 from patchgym.models.policy import Head
 from patchgym.models.settings import ModelSettings

@@ -12,11 +12,10 @@ from pydantic import BaseModel
 
 from patchgym.errors import InputError, PatchgymError
 from patchgym.learner import checkpoint, packing
-from patchgym.learner.crew import Crew, PerRank
 from patchgym.learner.settings import LearnerSettings, OptimizerSettings
 from patchgym.learner.terms import Outputs, Row, Term
 from patchgym.learner.weights import LearnerWeights
-from patchgym.learner.worker import Worker
+from patchgym.learner.worker import Crew, PerRank, Worker
 from patchgym.models.hardware import resolve_hardware
 from patchgym.models.policy import Head
 from patchgym.models.settings import ModelSettings
@@ -43,7 +42,7 @@ class _Progress(BaseModel):
 
 
 class Learner:
-    """Use it from one thread at a time. `learner.ranks.open_learner` spreads it over ranks."""
+    """Use it from one thread at a time. `distributed.ranks.open_learner` spreads it over ranks."""
 
     def __init__(
         self,

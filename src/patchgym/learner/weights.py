@@ -9,8 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from patchgym.errors import InputError
-from patchgym.learner.crew import Crew
-from patchgym.learner.worker import Worker
+from patchgym.learner.worker import Crew, Worker
 from patchgym.models.building import VALUE_HEAD
 from patchgym.models.families import checkpoint_tensors
 from patchgym.models.loading import (

@@ -1,10 +1,10 @@
 """One rank's share of the learner. Every rank calls the same methods in the same order."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +23,8 @@ from patchgym.models.policy import Head, Scores
 from patchgym.models.settings import ModelSettings
 from patchgym.models.shards import checksum, local, whole
 from patchgym.records import derive_seed
+
+Result = TypeVar("Result")
 
 _FILLER = Row((0, 0), (1,))  # what a rank runs when it has no work, to stay in step
 
@@ -200,3 +202,31 @@ class Worker:
             yield
         finally:
             exchange()
+
+
+class PerRank(list[Any]):
+    """An argument of which each rank gets only its own entry."""
+
+
+def share_of(rank: int, args: tuple[Any, ...]) -> list[Any]:
+    return [arg[rank] if isinstance(arg, PerRank) else arg for arg in args]
+
+
+class Crew:
+    """How the learner reaches its workers: here, the one in this process."""
+
+    size = 1
+    worker: Worker
+    """This process's own."""
+
+    def start(self, model: ModelSettings, head: Head, seed: int, shape: tuple[int, int]) -> None:
+        self.worker = Worker(model, head, seed)
+
+    def call(self, method: Callable[..., Result], *args: Any) -> list[Result]:
+        """Run a method of Worker on every rank, and return the results by rank."""
+        return [self._run(method, *share_of(0, args))]
+
+    def _run(self, method: Callable[..., Result], *args: Any) -> Result:
+        device = self.worker.device  # the current one is per thread, and callers change threads
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            return method(self.worker, *args)

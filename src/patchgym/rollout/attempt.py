@@ -1,10 +1,35 @@
-"""What is known of a job so far, over all its tries."""
+"""What is known of a job so far, over all its tries, and what may be stored of it."""
+
+import json
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from patchgym.errors import FaultError
 from patchgym.records import Episode, Fault, Grade, Outcome, Submission
 from patchgym.rollout.actors import Job
-from patchgym.rollout.stopwatch import Stopwatch
-from patchgym.rollout.trust import scrub
+
+_SCRUBBED = "[secret]"
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self._seconds[phase] += time.monotonic() - began
+
+    def take(self) -> dict[str, float]:
+        """The seconds of each phase since the last `take`."""
+        seconds, self._seconds = self._seconds, defaultdict(float)
+        return {phase: round(spent, 4) for phase, spent in seconds.items()}
 
 
 class Attempt:
@@ -40,4 +65,15 @@ class Attempt:
             released=not (fault and (fault.stage == "cleanup" or fault.notes)),
             seconds=self.clock.take(),
         )
-        return scrub(outcome, self.secrets)
+        return _scrubbed(outcome, self.secrets) if self.secrets else outcome
+
+
+def _scrubbed(outcome: Outcome, secrets: Sequence[str]) -> Outcome:
+    """Blank the secrets in every text, and keep the token ids, which spell them, out of JSON."""
+    text = outcome.model_dump_json()
+    for secret in sorted(secrets, key=len, reverse=True):
+        spelled = re.escape(json.dumps(secret, ensure_ascii=False)[1:-1])
+        text = re.sub(spelled, _SCRUBBED, text, flags=re.IGNORECASE)
+    fields = json.loads(text)
+    fields["episode"]["ids_withheld"] = True
+    return Outcome.model_validate(fields)

@@ -1,16 +1,15 @@
-"""Several episodes of one task, and how each compares with the others."""
+"""Several episodes of one task: which may be trained on, and how they compare."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from statistics import fmean
 from typing import Any
 
 from patchgym.records import Call, Episode, Outcome, Task, derive_seed
 from patchgym.rollout.actors import Job
-from patchgym.rollout.trust import refusal
 
 Advantages = Callable[[Sequence[float | None]], Sequence[float | None]]
 
@@ -20,6 +19,31 @@ def group_jobs(task: Task, name: str, size: int, *seeds: int) -> list[Job]:
         Job(task, f"{name}.{sample}", sample, derive_seed(*seeds, name, task.id, sample))
         for sample in range(size)
     ]
+
+
+def refusal(job: Job, outcome: Outcome, version: int, staleness: int = 0) -> str | None:
+    """Why this outcome lacks a trusted finish, or None if it has one.
+
+    Its calls must be of `version`, or at most `staleness` versions older.
+    """
+    episode, grade = outcome.episode, outcome.grade
+    if outcome.fault:
+        return f"{outcome.fault.stage} fault: {outcome.fault.cause}"
+    if (episode.id, episode.task_id) != (job.id, job.task.id):
+        return f"it is episode {episode.id} of {episode.task_id}, not the one asked for"
+    if not (grade and grade.reason and outcome.submission and math.isfinite(grade.reward)):
+        return "the grader left no evidence: a submission, a finite reward and a reason"
+    if not outcome.released:
+        return "the teardown of its sandboxes was not confirmed"
+    if not episode.calls:
+        return f"it made no call (it ended on: {episode.ended})"
+    for number, call in enumerate(episode.calls):
+        if call.policy_version is None or not 0 <= version - call.policy_version <= staleness:
+            wanted = f"{max(version - staleness, 0)} to {version}" if staleness else version
+            return f"call {number} has policy version {call.policy_version}, not {wanted}"
+        if not call.sampled_ids or len(call.logprobs) != len(call.sampled_ids):
+            return f"call {number} lacks a log-prob for each sampled token"
+    return None
 
 
 @dataclass(frozen=True)
@@ -41,9 +65,8 @@ class Group:
         advantages: Advantages,
         staleness: int = 0,
     ) -> "Group":
-        check = partial(refusal, version=version, staleness=staleness)
         refusals = [
-            check(outcome, episode_id=job.id, task_id=job.task.id)
+            refusal(job, outcome, version, staleness)
             for job, outcome in zip(jobs, outcomes, strict=True)
         ]
         rewards = [
@@ -72,10 +95,6 @@ class Group:
     def mixed(self) -> bool:
         return len(set(self.rewards) - {None}) > 1
 
-    @property
-    def trusted_calls(self) -> list[Call]:
-        return [call for episode, _ in self.episodes_with(self.rewards) for call in episode.calls]
-
     def episodes_with(self, values: Sequence[float | None]) -> list[tuple[Episode, float]]:
         """Pair the episodes with their `rewards` or `advantages`, where they have one."""
         pairs = zip(self.outcomes, values, strict=True)
@@ -102,7 +121,8 @@ def reward_mismatches(groups: Sequence[Group]) -> list[str]:
 
 
 def trusted_calls(groups: Sequence[Group]) -> list[Call]:
-    return [call for group in groups for call in group.trusted_calls]
+    trusted = (episode for group in groups for episode, _ in group.episodes_with(group.rewards))
+    return [call for episode in trusted for call in episode.calls]
 
 
 def rollout_metrics(groups: Sequence[Group], version: int, overlaps: bool) -> dict[str, float]:

@@ -1,9 +1,9 @@
 """From jobs to outcomes: stage, act, freeze, grade, and try again after a fault."""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, zip_longest
@@ -11,18 +11,17 @@ from typing import TypeVar, cast
 
 from pydantic import Field
 
-from patchgym.agents.answer import answer as answer_once
 from patchgym.agents.demonstration import demonstration
 from patchgym.agents.model import Budgets
+from patchgym.chat.messages import user
 from patchgym.chat.template import Chat
 from patchgym.concurrency import cores, map_bounded
 from patchgym.errors import FaultError, faults_as
-from patchgym.protocols import AgentProgram, Sandbox
+from patchgym.protocols import AgentProgram, Model, Sandbox
 from patchgym.records import Call, Grade, Outcome, Submission, Task
 from patchgym.rewards.scoring import Scorer
 from patchgym.rollout.actors import Actor, Job, RecordedModel
 from patchgym.rollout.attempt import Attempt
-from patchgym.rollout.slots import Slots
 from patchgym.rollout.watch import run_agent
 from patchgym.settings import Settings
 from patchgym.tasks.workbench import Workbench
@@ -50,6 +49,38 @@ class _SharedGrade:
     grade: Grade | None = None
 
 
+class _Slots:
+    """Turns at the processor, for gradings. One whose tests only wait lends its turn to another."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._computing: set[object] = set()
+        self._queue: deque[asyncio.Future[None]] = deque()
+
+    @asynccontextmanager
+    async def held(self) -> AsyncIterator[Callable[[bool], None]]:
+        """Gives a function to tell whether the work is waiting. Going on needs no new turn."""
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+        def waiting(is_waiting: bool) -> None:
+            (self._computing.discard if is_waiting else self._computing.add)(turn)
+            self._admit()
+
+        self._queue.append(turn)
+        self._admit()
+        try:
+            await turn
+            yield waiting
+        finally:
+            waiting(True)
+
+    def _admit(self) -> None:
+        while self._queue and len(self._computing) < self._count:
+            if not (turn := self._queue.popleft()).cancelled():
+                self._computing.add(turn)
+                turn.set_result(None)
+
+
 class Runner:
     def __init__(
         self,
@@ -68,7 +99,7 @@ class Runner:
         self.width = min(settings.concurrency, sandboxes.capacity)
         # Tests that fight for this machine's cores would time out through no fault of the patch.
         self.gradings = settings.gradings or (cores() if sandboxes.shares_cores else self.width)
-        self._grading = Slots(self.gradings)
+        self._grading = _Slots(self.gradings)
         self._room = asyncio.Semaphore(self.width)  # shared by calls of `run` that overlap
 
     async def run(
@@ -195,3 +226,8 @@ class Runner:
                 for tell in told:
                     tell(error)
         return None
+
+
+async def answer_once(task: Task, sandbox: Sandbox, model: Model) -> str:
+    """The agent of plain prompts. It never touches the sandbox."""
+    return (await model.chat(task.messages or [user(task.brief)])).text

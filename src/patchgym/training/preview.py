@@ -7,9 +7,8 @@ from patchgym.config.recipe import Recipe
 from patchgym.errors import FaultError, InputError
 from patchgym.models.hardware import apply_hardware, resolve_hardware
 from patchgym.records import Message, Outcome, shared_prefix
-from patchgym.rollout.groups import group_jobs
+from patchgym.rollout.groups import group_jobs, refusal
 from patchgym.rollout.setup import load_chat, open_actor, open_runner
-from patchgym.rollout.trust import refusal
 from patchgym.runs.scratch import scratch_folder
 from patchgym.stopping import run_to_end
 from patchgym.tasks.selection import Selection
@@ -40,7 +39,7 @@ def preview(recipe: Recipe, task_id: str | None) -> tuple[dict[str, Any], str]:
     if outcome.fault:
         raise FaultError(outcome.fault.stage, outcome.fault.cause)
     assert outcome.grade and outcome.submission
-    refused = refusal(outcome, episode_id=job.id, task_id=task.id, version=0)
+    refused = refusal(job, outcome, version=0)
     hint = task.hint if task.kind == "repair" else None
     lines = [f"=== task {task.id}", *_calls(outcome, chat)]
     if outcome.submission.patch:
