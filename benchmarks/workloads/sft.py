@@ -36,7 +36,7 @@ def ours(bench: Bench) -> Result:
     from patchgym.config.recipe import Recipe
     from patchgym.runs.folder import RunFolder
     from patchgym.tasks.store import TaskFile
-    from patchgym.training.examples import example_of
+    from patchgym.training.batches import example_of
 
     table = {
         "algorithm": "sft",

@@ -16,13 +16,13 @@ from patchgym.data.tasks import GSM8K, HELD_OUT_SPLITS, held_out_split
 from patchgym.distributed.ranks import is_follower, rank_count
 from patchgym.errors import InputError, import_extra
 from patchgym.evaluation.scoring import score_outcomes
+from patchgym.files import scratch_folder
 from patchgym.learner.learner import Learner
 from patchgym.learner.settings import LearnerSettings
 from patchgym.models.hardware import apply_hardware, resolve_hardware
 from patchgym.models.locating import as_saved
 from patchgym.rollout.setup import load_chat, open_actor, open_runner
 from patchgym.runs.folder import RunFolder
-from patchgym.runs.scratch import scratch_folder
 from patchgym.stopping import run_to_end
 from patchgym.training import held_out
 from patchgym.training.display import summary

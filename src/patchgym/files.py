@@ -1,9 +1,11 @@
-"""Bytes to text, writes that a crash cannot tear, and the errors of those that fail."""
+"""Bytes to text, writes that a crash cannot tear, their errors, and temporary folders."""
 
+import fcntl
 import json
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +19,7 @@ _ERRNO = re.compile(r"(?:\(os error|\[Errno) (\d+)")
 NO_ROOM = re.compile(r"(?i)no space left on device|disk quota exceeded")
 # UTF-8, with or without a byte order mark, unless the first four bytes are UTF-16 or UTF-32.
 encoding_of = json.detect_encoding
+_SCRATCH = "patchgym-scratch-"
 
 
 class DiskFullError(PatchgymError):
@@ -90,3 +93,28 @@ def _flush(*paths: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """An empty folder in TMPDIR. After `kill -9`, the next one made removes it: a lock, which
+    dies with its process, marks it as in use."""
+    _remove_abandoned()
+    top = Path(tempfile.mkdtemp(prefix=_SCRATCH))
+    with (top / "unlocked").open("wb") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            (top / "unlocked").rename(top / "lock")  # only now may others try it
+            (top / "files").mkdir()
+            yield top / "files"
+        finally:
+            shutil.rmtree(top, ignore_errors=True)
+
+
+def _remove_abandoned() -> None:
+    for top in Path(tempfile.gettempdir()).glob(f"{_SCRATCH}*"):
+        with suppress(OSError):  # in use, or removed just now
+            if top.lstat().st_uid == os.getuid():
+                with (top / "lock").open("r+b") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(top)

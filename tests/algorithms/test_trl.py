@@ -21,7 +21,7 @@ from patchgym.data.tasks import read_tasks
 from patchgym.learner.learner import Learner
 from patchgym.learner.settings import LearnerSettings
 from patchgym.rewards.advantages import group_advantages
-from patchgym.training.examples import example_of
+from patchgym.training.batches import example_of
 
 PROMPTS = [[user("Hi")], [user("Two and two?")], [user("Hi"), assistant("Yes?"), user("Count.")]]
 GOOD, BAD = (["Hello there", "4", "1 2 3 4 5"], ["No", "It is 22, I think", "1 2 4"])

@@ -322,7 +322,7 @@ def test_a_template_file_may_have_a_bom_and_crlf(tmp_path):
 def test_agents_import_no_torch():
     modules = ["tool", "editor", "presets", "endpoint", "demonstration"]
     agents = ", ".join(f"patchgym.agents.{name}" for name in modules)
-    code = f"import sys, patchgym.gateway.standalone, {agents}"
+    code = f"import sys, patchgym.gateway.serving, {agents}"
     subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], check=True)
 
 

@@ -14,7 +14,7 @@ from patchgym.config.recipe import algorithm_named
 from patchgym.data import files
 from patchgym.data.tasks import DataSettings, read_tasks
 from patchgym.tasks.store import TaskFile
-from patchgym.training.examples import example_of
+from patchgym.training.batches import example_of
 
 CHAT = Chat(tiny_tokenizer())
 ASKED = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"

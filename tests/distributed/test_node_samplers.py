@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from patchgym import FaultError
-from patchgym.distributed.on_ray.node import Node
 from patchgym.records import SampleRequest, derive_seed
 
 ray = pytest.importorskip("ray")
+
+from patchgym.distributed.on_ray.node import Node, NodeSamplers  # noqa: E402
 
 
 class AdapterReader:
@@ -44,8 +45,6 @@ def readers(tmp_path):
 
 @pytest.fixture
 def samplers(readers, monkeypatch):
-    from patchgym.distributed.on_ray.samplers import NodeSamplers
-
     monkeypatch.setattr(ray, "put", lambda piece: piece)  # the real one would start Ray
     return NodeSamplers([Handle(reader) for reader in readers], None, None)
 

@@ -10,10 +10,15 @@ from support.tiny_models import tiny_config, tiny_model, tiny_settings
 from patchgym.errors import InputError
 from patchgym.models.families import GENERIC, family_of
 from patchgym.models.hardware import apply_hardware, resolve_hardware
-from patchgym.models.loading import empty_model, load_config, load_text_model, load_tokenizer
+from patchgym.models.loading import (
+    StoredWeights,
+    empty_model,
+    load_config,
+    load_text_model,
+    load_tokenizer,
+)
 from patchgym.models.locating import locate_model
 from patchgym.models.settings import ModelSettings
-from patchgym.models.stored import StoredWeights
 
 
 @pytest.fixture

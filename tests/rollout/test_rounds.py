@@ -1,7 +1,7 @@
 import asyncio
 
 from patchgym.records import Sample, SampleRequest
-from patchgym.rollout.rounds import Rounds
+from patchgym.rollout.actors import Rounds
 
 
 async def test_a_round_is_sorted_and_looks_at_each_call_only_a_few_times():

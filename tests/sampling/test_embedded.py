@@ -22,7 +22,7 @@ from patchgym.errors import FaultError, InputError, PatchgymError
 from patchgym.models.loading import load_text_model
 from patchgym.records import SampleRequest
 from patchgym.sampling.draw import Draft, draw
-from patchgym.sampling.probe import check_publication
+from patchgym.training.weight_sync import check_publication
 
 PROMPT = tuple(range(40))
 

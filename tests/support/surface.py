@@ -13,7 +13,7 @@ from patchgym.cli.main import app
 from patchgym.config.recipe import Recipe
 from patchgym.evaluation.settings import BaselineSettings
 from patchgym.gateway.app import ROUTES
-from patchgym.gateway.standalone import ServeSettings
+from patchgym.gateway.serving import ServeSettings
 from patchgym.grading.repair import RepairGrader
 from patchgym.models.families import Family
 from patchgym.runs.folder import RunFolder

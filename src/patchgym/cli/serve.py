@@ -30,7 +30,7 @@ def serve(
     """Serve a model over the OpenAI and Anthropic protocols, until Ctrl-C."""
     import asyncio
 
-    from patchgym.gateway.standalone import ServeSettings, serve_until_stopped
+    from patchgym.gateway.serving import ServeSettings, serve_until_stopped
     from patchgym.overrides import apply_overrides
     from patchgym.sampling.vllm.settings import without_learner
 

@@ -23,7 +23,7 @@ class Cluster:
     def sampler(self, recipe: Recipe) -> Choice | Sampler:
         if not self.sampling_nodes:
             return recipe.sampler
-        from patchgym.distributed.on_ray.samplers import NodeSamplers
+        from patchgym.distributed.on_ray.node import NodeSamplers
 
         return NodeSamplers(self.sampling_nodes, recipe.sampler, recipe.model)
 

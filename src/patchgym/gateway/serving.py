@@ -1,24 +1,31 @@
-"""The model behind `serve`: no budget, the client's own settings, and tokens as they are drawn."""
+"""`serve`: a gateway with no budget, the client's own settings, and tokens as they are drawn."""
 
 import asyncio
+import secrets
+import signal
 from bisect import bisect_left
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 from itertools import count
+from pathlib import Path
 from typing import Protocol, TextIO, runtime_checkable
 
 from pydantic import BaseModel, Field, ValidationError
 
+from patchgym import plugins
 from patchgym.chat.history import History
 from patchgym.chat.messages import reply_message
-from patchgym.chat.template import Chat, Prompt
-from patchgym.errors import InputError, PatchgymError, faults_as
+from patchgym.chat.template import Chat, ChatSettings, Prompt
+from patchgym.errors import InputError, PatchgymError, cleaning_up, faults_as
+from patchgym.gateway.server import Gateway, bind
 from patchgym.gateway.wire import OVERFLOW, Kind, Query, Refusal, Show, until_stop
+from patchgym.models.settings import ModelSettings
+from patchgym.plugins import Choice
 from patchgym.protocols import Sampler
 from patchgym.records import Reply, Sample, SampleRequest, derive_seed
 from patchgym.sampling.settings import SamplingSettings
-from patchgym.settings import explain
+from patchgym.settings import Settings, explain
 
 CALLS_AT_ONCE = 512  # and as many exchanges are remembered
 _GREEDY_BELOW = 1e-5  # a temperature or top_p near 0 would leave no finite logit
@@ -149,3 +156,51 @@ def _options(query: Query) -> _Options:
         return _Options.model_validate(query.options)
     except ValidationError as error:
         raise Refusal("request", f"the request cannot be read: {explain(error)}") from None
+
+
+class ServeSettings(Settings):
+    model: ModelSettings
+    sampler: Choice
+    sampling: SamplingSettings = SamplingSettings()
+    """For what a request leaves out."""
+    chat: ChatSettings = ChatSettings()
+    context: int = Field(default=32768, ge=2)
+    """The most tokens in one call. The model's own limit holds too."""
+    seed: int = Field(default_factory=lambda: secrets.randbits(32))
+    """Calls without a seed of their own are seeded from this and their number."""
+
+
+async def serve_until_stopped(
+    settings: ServeSettings,
+    host: str,
+    port: int,
+    key: str | None,
+    calls: Path | None,
+    announce: Callable[[str], None],
+) -> None:
+    """Until SIGINT or SIGTERM. `announce` gets the URL once requests are answered."""
+    (await bind(asyncio.Protocol, host, port, key)).close()  # fail now, not after a long load
+    plugins.settings_of("sampler", settings.sampler)
+    async with AsyncExitStack() as stack:
+        log = stack.enter_context(calls.open("a", encoding="utf-8")) if calls else None
+        from patchgym.models.hardware import apply_hardware, resolve_hardware  # imports torch
+        from patchgym.models.loading import load_config, load_tokenizer
+
+        loaded = resolve_hardware(settings.model)
+        apply_hardware(loaded, deterministic=False)
+        chat = Chat(load_tokenizer(loaded), settings.chat)
+        longest = getattr(load_config(loaded), "max_position_embeddings", settings.context)
+        sampler: Sampler = plugins.build("sampler", settings.sampler, loaded)
+        await stack.enter_async_context(cleaning_up(sampler.close))
+        await sampler.start()
+
+        context = min(settings.context, longest)
+        responder = ServingResponder(
+            sampler, chat, settings.sampling, context=context, seed=settings.seed, log=log
+        )
+        gateway = await stack.enter_async_context(Gateway(responder, key, settings.model.name))
+        port, stop = await gateway.listen(host, port), asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        announce(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+        await stop.wait()

@@ -12,7 +12,10 @@ from patchgym.errors import InputError
 from patchgym.learner.worker import Crew, Worker
 from patchgym.models.building import VALUE_HEAD
 from patchgym.models.families import checkpoint_tensors
+from patchgym.models.files import save_tensors
 from patchgym.models.loading import (
+    INDEX,
+    StoredWeights,
     copy_side_files,
     is_multimodal,
     load_checkpoint_config,
@@ -20,8 +23,6 @@ from patchgym.models.loading import (
 )
 from patchgym.models.locating import locate_model
 from patchgym.models.lora import write_adapter
-from patchgym.models.saving import save_tensors
-from patchgym.models.stored import INDEX, StoredWeights
 
 _FILE_BYTES = 2**31
 _LM = "lm."

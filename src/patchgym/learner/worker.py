@@ -1,7 +1,7 @@
 """One rank's share of the learner. Every rank calls the same methods in the same order."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from patchgym.learner.checkpoint import read_tensors, write_tensors
-from patchgym.learner.optimizer import Optimizer
 from patchgym.learner.settings import OptimizerSettings
 from patchgym.learner.terms import Outputs, Row, Term
 from patchgym.models.building import build_policy
@@ -27,6 +26,7 @@ from patchgym.records import derive_seed
 Result = TypeVar("Result")
 
 _FILLER = Row((0, 0), (1,))  # what a rank runs when it has no work, to stay in step
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Worker:
@@ -230,3 +230,49 @@ class Crew:
         device = self.worker.device  # the current one is per thread, and callers change threads
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             return method(self.worker, *args)
+
+
+class Optimizer:
+    """AdamW over the trained weights, sharded or not."""
+
+    def __init__(
+        self, weights: Mapping[str, Tensor], settings: OptimizerSettings, done: int
+    ) -> None:
+        self.weights = weights
+        matrices = [weight for weight in weights.values() if weight.ndim > 1]
+        others = [weight for weight in weights.values() if weight.ndim <= 1]
+        groups: list[Any] = [{"params": matrices}, {"params": others, "weight_decay": 0.0}]
+        self.adam = torch.optim.AdamW(
+            groups,
+            betas=settings.betas,
+            eps=settings.eps,
+            weight_decay=settings.weight_decay,
+            fused=True,
+        )
+        # Made now, not at the first step: a checkpoint is read into them in place.
+        for weight in weights.values():
+            self.adam.state[weight] = {moment: torch.zeros_like(weight) for moment in _MOMENTS}
+            self.adam.state[weight]["step"] = torch.tensor(float(done), device=weight.device)
+
+    def moments(self) -> dict[str, Tensor]:
+        return {
+            f"{moment}/{name}": self.adam.state[weight][moment]
+            for name, weight in self.weights.items()
+            for moment in _MOMENTS
+        }
+
+    def squared_gradient(self) -> float:
+        """Of this rank's shards."""
+        gradients = [local(w.grad) for w in self.weights.values() if w.grad is not None]
+        norms = [torch.linalg.vector_norm(gradient) for gradient in gradients]
+        return torch.stack(norms).double().square().sum().item() if norms else 0.0
+
+    def step(self, rate: float, gradient_scale: float) -> None:
+        for weight in self.weights.values():
+            if weight.grad is None:  # so that all weights have taken the same number of steps
+                weight.grad = torch.zeros_like(weight)
+            elif gradient_scale != 1:
+                local(weight.grad).mul_(gradient_scale)
+        for group in self.adam.param_groups:
+            group["lr"] = rate
+        self.adam.step()

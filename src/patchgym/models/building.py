@@ -8,15 +8,14 @@ import torch
 from safetensors.torch import load_file
 
 from patchgym.models import lora
-from patchgym.models.failures import loading
 from patchgym.models.families import family_of
+from patchgym.models.files import loading
 from patchgym.models.hardware import torch_dtype
-from patchgym.models.loading import empty_model, load_base_model, load_config
+from patchgym.models.loading import StoredWeights, empty_model, load_base_model, load_config
 from patchgym.models.locating import ModelLocation, locate_model
 from patchgym.models.policy import Head, Policy
 from patchgym.models.settings import ModelSettings
 from patchgym.models.shards import assign, local
-from patchgym.models.stored import StoredWeights
 
 log = logging.getLogger(__name__)
 

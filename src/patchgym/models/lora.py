@@ -12,11 +12,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from patchgym.errors import InputError
-from patchgym.models.failures import loading
 from patchgym.models.families import Family, text_name
+from patchgym.models.files import loading, save_tensors
 from patchgym.models.linear import Linear
 from patchgym.models.locating import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelLocation
-from patchgym.models.saving import save_tensors
 from patchgym.models.settings import LoraSettings
 from patchgym.models.shards import assign, local, local_rows
 from patchgym.records import derive_seed

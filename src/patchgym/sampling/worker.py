@@ -1,9 +1,12 @@
-"""What the embedded sampler's thread owns: the model, and an engine with its cache."""
+"""What the embedded sampler's thread owns: its copy of the model, and an engine with its cache."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from patchgym.errors import FaultError, describe
 from patchgym.models.families import family_of
@@ -14,7 +17,6 @@ from patchgym.records import SampleRequest
 from patchgym.sampling import attention, delta_net
 from patchgym.sampling.draw import Draft
 from patchgym.sampling.engines import Counters, PlainEngine, TreeEngine
-from patchgym.sampling.served import ServedModel
 from patchgym.sampling.settings import EmbeddedSettings
 
 logger = logging.getLogger(__name__)
@@ -35,14 +37,14 @@ class Worker:
         self._vocabulary = model.get_input_embeddings().num_embeddings
         family = family_of(model.config, model_settings.family)
         self._shares = family.shares_prefixes
-        self._recurrent = "delta_net" in family.layer_kinds(model.config)
+        kinds = family.layer_kinds(model.config)
+        self._recurrent = "delta_net" in kinds
         self._served = ServedModel(model, pack=self._shares)
         if not self._shares:
             kind = model.config.model_type
             logger.warning("%s models are sampled a call at a time, which is slow", kind)
             return
         model.set_attn_implementation(attention.IMPLEMENTATION)
-        kinds = family.layer_kinds(model.config)
         for layer, kind in zip(model.base_model.layers, kinds, strict=True):
             if kind == "delta_net":
                 delta_net.follow_plans(layer.linear_attn)
@@ -92,3 +94,57 @@ class Worker:
     def unload(self) -> None:
         self.rest()
         self._served.model = None
+
+
+class PackedLinear(nn.Module):
+    """A linear layer in oneDNN's layout, which torch's own would rebuild at every call."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.bias = linear.bias
+        self.pack(linear.weight)
+
+    def pack(self, weight: Tensor) -> None:
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 256)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(inputs, self.packed, self.bias, "none", [], "")
+
+
+def _can_pack(model: Any) -> bool:
+    if model.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    if model.dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return model.dtype == torch.float32
+
+
+class ServedModel:
+    """Laid out for small batches."""
+
+    def __init__(self, model: Any, *, pack: bool) -> None:
+        self.model = model
+        weights = model.state_dict(keep_vars=True)
+        first = {id(weight): name for name, weight in reversed(weights.items())}
+        self._names = {name: first[id(weight)] for name, weight in weights.items()}  # tied ones
+        self._layouts = {name: (weight.shape, weight.dtype) for name, weight in weights.items()}
+        del weights
+        self._packed: dict[str, list[PackedLinear]] = defaultdict(list)
+        if pack and _can_pack(model):
+            for name in [name for name, part in model.named_modules() if type(part) is nn.Linear]:
+                model.set_submodule(name, packed := PackedLinear(model.get_submodule(name)))
+                self._packed[self._names[f"{name}.weight"]].append(packed)
+
+    def load(self, bucket: dict[str, Tensor]) -> None:
+        plain = self.model.state_dict()
+        for name, tensor in bucket.items():
+            shape, dtype = self._layouts.get(name, (None, None))
+            if tensor.shape != shape:
+                raise FaultError(
+                    "sampler", f"the sampler's model has no {name} of shape {list(tensor.shape)}"
+                )
+            name = self._names[name]
+            if name in plain:
+                plain[name].copy_(tensor)
+            for layer in self._packed[name]:
+                layer.pack(tensor.to("cpu", dtype))

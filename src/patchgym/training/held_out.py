@@ -11,8 +11,8 @@ from patchgym.learner.learner import Learner
 from patchgym.records import Outcome, Task
 from patchgym.rollout.actors import SamplerActor
 from patchgym.rollout.runner import Runner
+from patchgym.training.batches import example_of
 from patchgym.training.display import episode_bar
-from patchgym.training.examples import example_of
 
 
 async def play(

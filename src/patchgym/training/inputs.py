@@ -17,7 +17,7 @@ from patchgym.rewards.scoring import check_columns
 from patchgym.stopping import stop_if_signalled
 from patchgym.tasks.selection import Selection
 from patchgym.tasks.store import TaskFile, write_tasks
-from patchgym.training.examples import example_of
+from patchgym.training.batches import example_of
 
 log = logging.getLogger(__name__)
 

@@ -13,11 +13,10 @@ from patchgym.distributed.cluster import open_cluster
 from patchgym.distributed.ranks import follow, is_follower, open_learner, rank_count
 from patchgym.errors import FaultError, InputError, describe, is_out_of_memory
 from patchgym.evaluation.lineage import model_fingerprint
-from patchgym.files import replacing, same_cause, writing
+from patchgym.files import replacing, same_cause, scratch_folder, writing
 from patchgym.models.hardware import apply_hardware, resolve_hardware
 from patchgym.rollout.setup import load_chat, open_actor, open_runner
 from patchgym.runs.folder import RunFolder, as_commit
-from patchgym.runs.scratch import scratch_folder
 from patchgym.runs.sinks import Sinks
 from patchgym.runs.writer import RunWriter, check_free
 from patchgym.stopping import run_to_end

@@ -5,11 +5,11 @@ from typing import Any
 from patchgym.chat.template import Chat
 from patchgym.config.recipe import Recipe
 from patchgym.errors import FaultError, InputError
+from patchgym.files import scratch_folder
 from patchgym.models.hardware import apply_hardware, resolve_hardware
 from patchgym.records import Message, Outcome, shared_prefix
 from patchgym.rollout.groups import group_jobs, refusal
 from patchgym.rollout.setup import load_chat, open_actor, open_runner
-from patchgym.runs.scratch import scratch_folder
 from patchgym.stopping import run_to_end
 from patchgym.tasks.selection import Selection
 from patchgym.training.inputs import open_tasks

@@ -1,18 +1,19 @@
 """Weight sync: the sampler gets the learner's weights, and shows that the two are one policy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import sub
 from statistics import fmean
 
 from patchgym.errors import PatchgymError, faults_as
 from patchgym.learner.learner import Learner
 from patchgym.learner.terms import Row
+from patchgym.protocols import Sampler
 from patchgym.records import Call, SampleRequest, derive_seed
 from patchgym.rollout.actors import SamplerActor
-from patchgym.sampling.probe import check_publication, probe_call
 
 _PROBE = [{"role": "user", "content": "Write a Python function."}]
 _PROBE_TOKENS = 16
+_CHECK_TOKENS = 8
 
 
 class WeightSync:
@@ -75,3 +76,39 @@ class WeightSync:
     def _score(self, call: Call, temperature: float = 1.0) -> list[float]:
         [outputs] = self._learner.score([Row.of(call)], temperature=temperature)
         return outputs.logprobs.tolist()
+
+
+async def probe_call(sampler: Sampler, request: SampleRequest, version: int) -> Call:
+    """The version is compared, as a small update can hide in the noise of low precision."""
+    sample = await sampler.sample(request)
+    if sample.policy_version != version:
+        raise PatchgymError(
+            f"the sampler serves version {sample.policy_version} of the weights, and the trainer "
+            f"has version {version}: a publication was lost. Resume the run to publish again"
+        )
+    return Call(
+        prompt_ids=request.prompt_ids,
+        sampled_ids=sample.token_ids,
+        logprobs=sample.logprobs,
+        policy_version=version,
+    )
+
+
+async def check_publication(
+    sampler: Sampler,
+    score: Callable[[Call], Sequence[float]],
+    prompt_ids: Sequence[int],
+    version: int,
+    limit: float,
+) -> float:
+    """The mean log-prob gap over a few tokens. `score` is the trainer's, at temperature 1."""
+    request = SampleRequest(tuple(prompt_ids), _CHECK_TOKENS, derive_seed("probe", version))
+    call = await probe_call(sampler, request, version)
+    gap = fmean(abs(a - b) for a, b in zip(score(call), call.logprobs, strict=True))
+    if not gap <= limit:
+        raise PatchgymError(
+            f"at version {version} the sampler's log-probs differ from the trainer's by {gap:.3g} "
+            f"on average, over the limit of {limit:g}. Check that both run the same model in the "
+            "same dtype, and that nothing else updates the sampler's weights"
+        )
+    return gap

@@ -11,8 +11,7 @@ import ray
 
 from patchgym.concurrency import map_bounded
 from patchgym.config.recipe import Recipe
-from patchgym.distributed.on_ray.node import work_in
-from patchgym.distributed.on_ray.samplers import NodeSamplers, unwrapped
+from patchgym.distributed.on_ray.node import NodeSamplers, unwrapped, work_in
 from patchgym.errors import FaultError
 from patchgym.records import Episode, Fault, Outcome
 from patchgym.rollout.actors import Actor, Job, SamplerActor

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from patchgym.models.families import checkpoint_name, checkpoint_tensors
+from patchgym.models.files import save_tensors
 from patchgym.models.locating import ADAPTER_WEIGHTS
-from patchgym.models.saving import save_tensors
 
 
 def rename_adapter(folder: Path, multimodal: bool) -> None:

@@ -2,11 +2,11 @@ import subprocess
 import sys
 import tempfile
 
-from patchgym.runs.scratch import scratch_folder
+from patchgym.files import scratch_folder
 
 KILLED = """
 import os
-from patchgym.runs.scratch import scratch_folder
+from patchgym.files import scratch_folder
 
 with scratch_folder() as folder:
     (folder / "abandoned").touch()

@@ -1,10 +1,13 @@
-"""Explains what goes wrong while a model's files are loaded."""
+"""A model's files: plain errors for those that cannot be read, and the mode of those written."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import huggingface_hub
 import transformers
+from safetensors.torch import save_file
+from torch import Tensor
 
 from patchgym.errors import InputError, PatchgymError, is_out_of_memory
 
@@ -35,3 +38,11 @@ def loading(name: object) -> Iterator[None]:
                 "is gated; or name a local folder"
             )
         raise InputError(f"cannot load {name}: {cause}. {remedy}") from error
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """Others may read it as far as the umask allows."""
+    path.touch()  # for its mode: safetensors puts a file of mode 0600 in its place
+    mode = path.stat().st_mode
+    save_file(tensors, path, {"format": "pt"})
+    path.chmod(mode)
