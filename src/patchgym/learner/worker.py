@@ -1,17 +1,16 @@
 """One rank's share of the learner. Every rank calls the same methods in the same order."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from patchgym.learner.checkpoint import read_tensors, write_tensors
-from patchgym.learner.optimizer import Optimizer
 from patchgym.learner.settings import OptimizerSettings
 from patchgym.learner.terms import Outputs, Row, Term
 from patchgym.models.building import build_policy
@@ -24,7 +23,10 @@ from patchgym.models.settings import ModelSettings
 from patchgym.models.shards import checksum, local, whole
 from patchgym.records import derive_seed
 
+Result = TypeVar("Result")
+
 _FILLER = Row((0, 0), (1,))  # what a rank runs when it has no work, to stay in step
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Worker:
@@ -200,3 +202,77 @@ class Worker:
             yield
         finally:
             exchange()
+
+
+class PerRank(list[Any]):
+    """An argument of which each rank gets only its own entry."""
+
+
+def share_of(rank: int, args: tuple[Any, ...]) -> list[Any]:
+    return [arg[rank] if isinstance(arg, PerRank) else arg for arg in args]
+
+
+class Crew:
+    """How the learner reaches its workers: here, the one in this process."""
+
+    size = 1
+    worker: Worker
+    """This process's own."""
+
+    def start(self, model: ModelSettings, head: Head, seed: int, shape: tuple[int, int]) -> None:
+        self.worker = Worker(model, head, seed)
+
+    def call(self, method: Callable[..., Result], *args: Any) -> list[Result]:
+        """Run a method of Worker on every rank, and return the results by rank."""
+        return [self._run(method, *share_of(0, args))]
+
+    def _run(self, method: Callable[..., Result], *args: Any) -> Result:
+        device = self.worker.device  # the current one is per thread, and callers change threads
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            return method(self.worker, *args)
+
+
+class Optimizer:
+    """AdamW over the trained weights, sharded or not."""
+
+    def __init__(
+        self, weights: Mapping[str, Tensor], settings: OptimizerSettings, done: int
+    ) -> None:
+        self.weights = weights
+        matrices = [weight for weight in weights.values() if weight.ndim > 1]
+        others = [weight for weight in weights.values() if weight.ndim <= 1]
+        groups: list[Any] = [{"params": matrices}, {"params": others, "weight_decay": 0.0}]
+        self.adam = torch.optim.AdamW(
+            groups,
+            betas=settings.betas,
+            eps=settings.eps,
+            weight_decay=settings.weight_decay,
+            fused=True,
+        )
+        # Made now, not at the first step: a checkpoint is read into them in place.
+        for weight in weights.values():
+            self.adam.state[weight] = {moment: torch.zeros_like(weight) for moment in _MOMENTS}
+            self.adam.state[weight]["step"] = torch.tensor(float(done), device=weight.device)
+
+    def moments(self) -> dict[str, Tensor]:
+        return {
+            f"{moment}/{name}": self.adam.state[weight][moment]
+            for name, weight in self.weights.items()
+            for moment in _MOMENTS
+        }
+
+    def squared_gradient(self) -> float:
+        """Of this rank's shards."""
+        gradients = [local(w.grad) for w in self.weights.values() if w.grad is not None]
+        norms = [torch.linalg.vector_norm(gradient) for gradient in gradients]
+        return torch.stack(norms).double().square().sum().item() if norms else 0.0
+
+    def step(self, rate: float, gradient_scale: float) -> None:
+        for weight in self.weights.values():
+            if weight.grad is None:  # so that all weights have taken the same number of steps
+                weight.grad = torch.zeros_like(weight)
+            elif gradient_scale != 1:
+                local(weight.grad).mul_(gradient_scale)
+        for group in self.adam.param_groups:
+            group["lr"] = rate
+        self.adam.step()
