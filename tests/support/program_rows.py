@@ -29,3 +29,15 @@ _GO = {
 def pack_row(language="Python", number=0, **changes):
     fields = {"JavaScript": _JAVASCRIPT, "Go": _GO}.get(language, _PYTHON)
     return {"task_id": f"{language}/{number}", "bug_type": "missing logic", **fields, **changes}
+
+
+def mbpp_row(number=1, **changes):
+    return {
+        "text": "Write a function to test whether a price is within the budget.",
+        "code": "import math\r\ndef test_price(price, budget): \r\n\treturn price + 1 < budget",
+        "task_id": number,
+        "test_setup_code": "budget = math.floor(5.5)\r\n",
+        "test_list": ["assert test_price(3, budget)", "assert not test_price(4, budget)"],
+        "challenge_test_list": ["assert not test_price(9, budget)"],
+        **changes,
+    }

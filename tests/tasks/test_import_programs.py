@@ -1,13 +1,14 @@
-"""HumanEvalPack, whose tasks carry their own files."""
+"""HumanEvalPack and MBPP, whose tasks carry their own files."""
 
 import pytest
-from support.program_rows import pack_row
+from support.program_rows import mbpp_row, pack_row
 from support.swe_rows import smith_row, write_rows
 
 from patchgym.errors import FaultError, InputError
 from patchgym.patches import make_patch
 from patchgym.records import Submission
 from patchgym.tasks.controls import check_task
+from patchgym.tasks.importing import planting
 from patchgym.tasks.importing.pipeline import ImportSettings, import_dataset
 from patchgym.tasks.store import TaskFile
 from patchgym.tasks.workbench import open_bench
@@ -17,10 +18,10 @@ LANGUAGES = ["Python"]
 
 @pytest.fixture
 def imported(tmp_path):
-    async def run(rows, **settings):
+    async def run(rows, resume=False, **settings):
         dataset = write_rows(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows
         out = tmp_path / "out"
-        await import_dataset(str(dataset), out, ImportSettings(**settings))
+        await import_dataset(str(dataset), out, ImportSettings(**settings), resume=resume)
         return TaskFile(out)
 
     return run
@@ -76,9 +77,11 @@ async def test_a_benchmark_stays_in_the_test_split(imported, caplog):
         (pack_row(task_id="../0"), "malformed"),
         (pack_row(test="check(gap"), "malformed"),
         (pack_row(test=""), "malformed"),
+        (pack_row("JavaScript", test=""), "malformed"),
         (pack_row("Go", test=""), "malformed"),
         (pack_row(declaration=7), "malformed"),
         (pack_row(buggy_solution="    return abs(a - b)\n\n"), "bad_patch"),
+        (mbpp_row(), "malformed"),
     ],
 )
 async def test_a_bad_row_loses_no_other(imported, row, reason):
@@ -100,6 +103,54 @@ async def test_a_file_outside_the_tree_is_a_fault(imported, bench):
         await bench.grade(task, Submission(patch=task.fix))
 
 
+async def test_mbpp_programs_become_valid_tasks(imported, bench, tmp_path):
+    rows = [
+        mbpp_row(),
+        mbpp_row(2, test_list=["assert test_price(9, 1)"], challenge_test_list=[]),
+        mbpp_row(3, code="import math\ndef test_price(price, budget):\n    return price < 4"),
+        mbpp_row(4, code="def test_price(:"),
+        mbpp_row("five"),
+    ]
+    tasks = await imported(rows, kinds=["operator"], hint="line", test=1)
+    assert tasks.manifest["skipped"] == {"malformed": 2, "tests_fail": 1, "no_bug_caught": 1}
+    (task,) = tasks
+    assert (task.split, task.bug_kind) == ("test", "operator")
+    assert task.brief.endswith(
+        "the budget.\n\nThe bug is in program_1.py, in test_price, at line 3."
+    )
+    assert len(task.tests.fail_to_pass + task.tests.pass_to_pass) == 3
+    assert (await check_task(task, bench)).reason == "valid"
+    async with bench.staged(task) as (_, sandbox):
+        assert (await sandbox.exec(["ls"])).stdout == b"program_1.py\ntest_program_1.py\n"
+    assert {path.name for path in tmp_path.iterdir()} == {"rows.jsonl", "out"}
+
+
+async def test_a_stopped_planting_resumes_and_keeps_a_program_in_one_split(imported, monkeypatch):
+    plant_in, asked = planting.plant_in, []
+
+    async def stopping(program, *rest):
+        asked.append(program.id)
+        if len(asked) == 2:
+            raise FaultError("setup", "the sandbox is gone")
+        return await plant_in(program, *rest)
+
+    monkeypatch.setattr(planting, "plant_in", stopping)
+    monkeypatch.setattr(planting, "cores", lambda: 1)
+    code = "def up(a):\n    return a + 1\ndef down(a):\n    return a - 1"
+    checks = ["assert up(1) == 2", "assert down(3) == 2"]
+    sanitized = {"prompt": "Count.", "code": code, "test_imports": [], "test_list": checks}
+    rows = [{"task_id": number, **sanitized} for number in (1, 2)]
+    settings = {"bugs": 2, "kinds": ["operator"], "test": 0.5}
+    with pytest.raises(FaultError):
+        await imported(rows, **settings)
+    with pytest.raises(InputError, match="cannot resume: seed"):
+        await imported(rows, resume=True, seed=1, **settings)
+    tasks = await imported(rows, resume=True, **settings)
+    assert asked == ["mbpp.1", "mbpp.2", "mbpp.2"]
+    assert len({task.cluster for task in tasks}) == 4
+    assert len({(task.location.file, task.split) for task in tasks}) == 2
+
+
 @pytest.mark.parametrize("name", ["python"])
 async def test_every_real_humanevalpack_row_is_imported(imported, shared_data, name):
     tasks = await imported(shared_data / f"humanevalpack-{name}.jsonl")
@@ -113,3 +164,9 @@ async def test_the_awkward_real_rows_are_valid(imported, bench, shared_data, nam
     ids = [f"*/{number}" for number in numbers]
     tasks = await imported(shared_data / f"humanevalpack-{name}.jsonl", ids=ids)
     assert [(await check_task(task, bench)).reason for task in tasks] == ["valid"] * len(ids)
+
+
+@pytest.mark.full
+async def test_real_mbpp_programs_take_bugs(imported, bench, shared_data):
+    tasks = await imported(shared_data / "mbpp.jsonl", ids=["mbpp.1", "mbpp.46", "mbpp.367"])
+    assert [(await check_task(task, bench)).reason for task in tasks] == ["valid"] * 3

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from patchgym.cli.bench import RecipeFlag, bench_tables
-from patchgym.cli.output import JsonFlag, SetFlag, check_tasks_out, finish, note
+from patchgym.cli.output import JsonFlag, SetFlag, check_tasks_out, finish
 
 _SUBSET, _SOURCE, _SPLITS = "Subset", "Running without the rows' image", "Splits"
+_PLANTING = "Planting bugs in MBPP's programs"
 
 
 def _option(name: str, text: str, panel: str | None = None) -> Any:
@@ -39,7 +40,7 @@ def import_tasks(
     max_tests: Annotated[
         int | None, _option("--max-tests", "Leave out rows that require more tests.", _SUBSET)
     ] = None,
-    limit: Annotated[int | None, _option("--limit", "Draw this many tasks.", _SUBSET)] = None,
+    limit: Annotated[int | None, _option("--limit", "Draw this many rows.", _SUBSET)] = None,
     seed: Annotated[int, _option("--seed", "Decides the draw and the splits.", _SUBSET)] = 0,
     source: Annotated[
         str | None,
@@ -56,11 +57,20 @@ def import_tasks(
     split_by: Annotated[
         str, _option("--split-by", "What stays on one side: function or repo.", _SPLITS)
     ] = "function",
+    bugs: Annotated[
+        int | None, _option("--bugs", "The most in each program. By default 1.", _PLANTING)
+    ] = None,
+    kinds: Annotated[
+        list[str] | None, _option("--kind", "Plant only this kind. Repeatable.", _PLANTING)
+    ] = None,
+    resume: Annotated[
+        bool, _option("--resume", "Go on where this command stopped.", _PLANTING)
+    ] = False,
     recipe: RecipeFlag = None,
     overrides: SetFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Make tasks of SWE-smith, SWE-bench or HumanEvalPack rows, or of Harbor or flag folders."""
+    """Make tasks of SWE-smith, SWE-bench, HumanEvalPack or MBPP, or of Harbor or flag folders."""
     from patchgym.stopping import run_to_end
     from patchgym.tasks.importing.pipeline import ImportSettings, import_dataset
 
@@ -78,23 +88,22 @@ def import_tasks(
         "validation": validation,
         "test": test,
         "split_by": split_by.lower(),
+        "bugs": bugs,
+        "kinds": [name.strip().lower() for each in kinds or () for name in each.split(",")],
     }
     settings = ImportSettings.check(table, "tasks import")
     check_tasks_out(out)
     tables = bench_tables(overrides, recipe) if recipe or overrides else {}
-    if tables and not state_empty:
-        note("warning: --recipe and --set have no effect, since only --state-from-tests runs tests")
+    write = partial(import_dataset, dataset, out, settings, tables=tables, resume=resume)
 
     async def run() -> dict[str, Any]:
         if not state_empty:
-            return await import_dataset(dataset, out, settings)
+            return await write()
         from patchgym.tasks.statement import state_from_tests
         from patchgym.tasks.workbench import open_bench
 
         async with open_bench(tables) as bench:
-            return await import_dataset(
-                dataset, out, settings, partial(state_from_tests, bench=bench)
-            )
+            return await write(partial(state_from_tests, bench=bench))
 
     manifest = run_to_end(run())
     lines = [f"Wrote {manifest['tasks']} tasks to {out}, from {manifest['rows']} rows."]

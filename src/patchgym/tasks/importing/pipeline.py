@@ -4,9 +4,11 @@ import hashlib
 import heapq
 import logging
 import tempfile
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import closing
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from patchgym.environments import sources
 from patchgym.errors import FaultError, InputError
 from patchgym.languages.python import requirements
 from patchgym.languages.python.interpreters import find_interpreter
+from patchgym.progress import Journal
 from patchgym.records import Environment, Split, Task, derive_seed
 from patchgym.settings import explain
 from patchgym.stopping import stop_if_signalled
@@ -28,6 +31,7 @@ from patchgym.tasks.importing.absent import AbsentTests
 from patchgym.tasks.importing.fields import Fields
 from patchgym.tasks.importing.humanevalpack import HumanEvalPackRow
 from patchgym.tasks.importing.locations import locate
+from patchgym.tasks.importing.mbpp import MbppRow
 from patchgym.tasks.importing.reasons import Skip, Skipped
 from patchgym.tasks.importing.settings import ImportSettings
 from patchgym.tasks.importing.swe import SweRow
@@ -40,10 +44,26 @@ State = Callable[[Task], Awaitable[Task]]
 
 
 async def import_dataset(
-    dataset: str, out: Path, settings: ImportSettings, state: State | None = None
+    dataset: str,
+    out: Path,
+    settings: ImportSettings,
+    state: State | None = None,
+    *,
+    tables: Mapping[str, Any] = {},
+    resume: bool = False,
 ) -> dict[str, Any]:
-    """Write the tasks and return their manifest. `state` fills in an empty statement."""
+    """Write the tasks and return their manifest.
+
+    `state` fills in an empty statement. Bugs are planted in the sandbox that `tables` choose.
+    """
     reading = _Reading(dataset, out, settings, keep_unstated=state is not None)
+    if reading.has_programs:
+        await reading.write_planted(tables, resume)
+        return reading.manifest()
+    if settings.bugs or settings.kinds or resume:
+        log.warning("--bugs, --kind and --resume have no effect: no row is a program to plant in")
+    if tables and state is None:
+        log.warning("--recipe and --set have no effect, since only --state-from-tests runs tests")
     if state is None and settings.limit is None:
         reading.write(reading.tasks())
         return reading.manifest()
@@ -85,8 +105,14 @@ class _Reading:
             source, tree = sources.fetch_source(settings.source)
             self._tree, self._absent = tree.path, AbsentTests(tree.path)
             self._environment = Environment(source=source, tree_digest=tree.digest, rules=2)
+        self.has_programs = False
+        self._tasks = self._read()
+        self._first = list(islice(self._tasks, 1))  # which tells whether it has programs
 
     def tasks(self) -> Iterator[Task]:
+        return chain(self._first, self._tasks)
+
+    def _read(self) -> Iterator[Task]:
         for place, read in self._candidates():
             stop_if_signalled()
             self._rows += 1
@@ -132,6 +158,25 @@ class _Reading:
         unstated = [task_id for task_id in ids if not draft.get(task_id).statement.strip()]
         statements = await map_bounded(statement, unstated, cores())
         return dict(zip(unstated, statements, strict=True))
+
+    async def write_planted(self, tables: Mapping[str, Any], resume: bool) -> None:
+        from patchgym.tasks.importing.planting import plant_in_programs
+        from patchgym.tasks.workbench import open_bench
+
+        contenders = {task.id: task for task in self.contenders()}
+        programs = [contenders[task_id] for task_id in self.draw(list(contenders))]
+        path = self._out.with_name(f"{self._out.name}.progress")
+        with closing(Journal(path, resume=resume)) as journal:
+            journal.rests_on({"the sandbox": tables.get("sandbox")})
+            async with open_bench(tables) as bench:
+                results = await plant_in_programs(programs, bench, self._settings, journal)
+            for program, result in zip(programs, results, strict=True):
+                if isinstance(result, Skip):
+                    self._skipped.add(self._places[program.id], result)
+            if not (tasks := [task for made in results if isinstance(made, list) for task in made]):
+                journal.remove()
+            self.write(tasks)
+        journal.remove()
 
     def write(self, tasks: Iterable[Task]) -> None:
         def counted() -> Iterator[Task]:
@@ -203,7 +248,11 @@ class _Reading:
         if row.fields is None:
             raise Skip("unreadable", str(row.problem))
         fields = Fields(row.fields)
-        read = HumanEvalPackRow if "buggy_solution" in fields else SweRow
+        is_program = "test_list" in fields
+        if self._places and is_program != self.has_programs:
+            raise Skip("malformed", "MBPP's rows and others are mixed; import them apart")
+        self.has_programs = is_program
+        read = MbppRow if is_program else HumanEvalPackRow if "buggy_solution" in fields else SweRow
         found = read(fields)
         self._check_wanted(found.id, found.repo)
         return found.task()
@@ -224,7 +273,7 @@ class _Reading:
             raise Skip("too_many_tests", f"it requires {required}")
         environment = self._environment_of(task)
         location = task.location or locate(task, self._tree)
-        will_be_stated = self._keep_unstated and required
+        will_be_stated = self.has_programs or (self._keep_unstated and required)
         if not task.statement.strip() and not will_be_stated:
             raise Skip("empty_statement", "--state-from-tests writes one from the failing tests")
         task = task.model_copy(

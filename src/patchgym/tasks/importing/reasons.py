@@ -10,7 +10,7 @@ Reason = Literal[
     "unreadable", "malformed", "bad_patch", "duplicate_id", "no_failing_tests", "empty_statement",
     # Sound, but not for this grader or this source.
     "unsupported_runner", "unsupported_harbor", "needs_live_container", "patch_does_not_apply",
-    "not_stated",
+    "not_stated", "tests_fail", "no_bug_caught",
 ]  # fmt: skip
 
 

@@ -3,6 +3,7 @@
 from pydantic import Field, field_serializer
 
 from patchgym.errors import without_credentials
+from patchgym.languages.mutation import BugKind
 from patchgym.records import Hint
 from patchgym.tasks.splits import SplitSettings
 
@@ -26,6 +27,10 @@ class ImportSettings(SplitSettings):
     """The source's test dependencies and pins."""
     hint: Hint = "none"
     """How much of the bug's location the agent is told."""
+    bugs: int | None = Field(default=None, ge=1)
+    """The most bugs to plant in each right program; by default one."""
+    kinds: tuple[BugKind, ...] = ()
+    """The kinds of bug to plant; by default those of `tasks make`."""
     validation: float = Field(default=0.0, ge=0, le=1)
     """The expected share of the validation split."""
     test: float = Field(default=0.0, ge=0, le=1)
