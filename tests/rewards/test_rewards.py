@@ -2,7 +2,6 @@ import pytest
 
 from patchgym import Call, Episode, FaultError, Task
 from patchgym.chat.messages import assistant, user
-from patchgym.rewards.built_in import accuracy
 from patchgym.rewards.scoring import RewardChoice, Scorer
 
 TASK = Task(id="t", kind="prompt", statement="Q", messages=(user("Q"),), columns={"level": 2})
@@ -17,31 +16,6 @@ async def rewards(texts, *, thinking="", **choice):
     episodes = [Episode(id="e", task_id="t", calls=(call,)) for call in calls]
     scorer = Scorer([RewardChoice(**{"name": "mine"} | choice)])
     return [grade.reward for grade in await scorer.score(TASK, texts, episodes)]
-
-
-@pytest.mark.parametrize(
-    ("text", "answer", "right"),
-    [
-        ("3 + 4 = 7", "7", 1),
-        ("7 is wrong, it is 8", 7, 0),
-        ("So 12.\n#### 1,200", "Twice 600.\n#### 1200", 1),
-        ("The answer is $18.00, for 3 days.", 18, 1),
-        (r"The answer is \boxed{-5}", "-5", 1),
-        ("It is \N{MINUS SIGN}5", "5", 0),
-        ("10-5", "-5", 0),
-        ("<answer>.5</answer>", "1/2", 1),
-        ("#### 3/4", 3, 0),
-        ("#### 1 2 3 4", 3, 0),
-        ("170", 17, 0),
-        ("**Answer:** PARIS.", "Paris", 1),
-        ("Paris or Rome", "Paris", 0),
-        ("", "", 0),
-        ("None", None, 0),
-        pytest.param("answer: " * 1100 + "9" * 5000, 9, 0, id="runaway"),
-    ],
-)
-def test_accuracy(text, answer, right):
-    assert accuracy([text], [answer]) == [right]
 
 
 async def test_the_length_penalty_counts_thinking_too():

@@ -38,9 +38,9 @@ def before_scoring(monkeypatch, hook):
     """Await `hook(place)` before each group of prompts gets its rewards."""
     score = Scorer.score
 
-    async def hooked(self, task, completions, episodes, grades):
+    async def hooked(self, task, completions, episodes, *more):
         await hook(int(episodes[0].id.partition(".")[0]))
-        return await score(self, task, completions, episodes, grades)
+        return await score(self, task, completions, episodes, *more)
 
     monkeypatch.setattr(Scorer, "score", hooked)
 

@@ -89,6 +89,10 @@ class Chat:
         """For readers, with control tokens spelled out."""
         return unescape(self._codec.decode(ids))
 
+    def written(self, sampled_ids: Sequence[int]) -> str:
+        """A sample as TRL hands it to a reward function."""
+        return self.tokenizer.decode(self.without_stop(sampled_ids), skip_special_tokens=True)
+
     def plain_ids(self, text: str) -> tuple[int, ...]:
         """Text without a template. What spells a control token stays text."""
         return self.encode(self._codec.escape(text))

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from patchgym.evaluation.statistics import pass_at, rate
+from patchgym.rewards.scoring import UNSCORED
 from patchgym.runs.folder import LogRecord
 
 _PASS_AT = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -37,10 +38,10 @@ def latest(episodes: Iterable[LogRecord]) -> list[LogRecord]:
 
 
 def tally(episodes: Iterable[LogRecord]) -> dict[str, Tally]:
-    """By task id. A task whose samples all faulted has no entry."""
+    """By task id. A task whose samples all faulted, or went unscored, has no entry."""
     tallies: dict[str, Tally] = {}
     for row in sorted(latest(episodes), key=lambda row: row["id"]):
-        if row["fault"] is None:
+        if row["fault"] is None and row["reason"] != UNSCORED:
             new = Tally(*(row.get(key, "") for key in ("repo", "cluster", "bug_kind")))
             task = tallies.setdefault(row["task_id"], new)
             task.rewards.append(row["reward"])

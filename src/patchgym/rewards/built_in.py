@@ -2,54 +2,20 @@
 
 import re
 from collections.abc import Sequence
-from decimal import Decimal
 
 from pydantic import Field
 
 from patchgym import settings as base
+from patchgym.rewards.answers import is_right
 
-_NUMBER = re.compile(
-    r"(?:(?<![\w)])-)?\$?"  # a sign, but not the minus of a subtraction
-    r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/[1-9]\d*)?"
-)
-_MARKED = re.compile(
-    r"####(?P<hashes>.+)|\\boxed\{(?P<boxed>(?:[^{}]|\{[^{}]*\})*)\}"
-    r"|<answer>(?P<tagged>[^<]*)</answer>|\banswer(?: is\b:?|:)(?P<said>.+)",
-    re.IGNORECASE,
-)
+_FINAL = re.compile(r"####|\\boxed|<answer>|answer( is\b|:)", re.IGNORECASE)
 _STEP_LABEL = re.compile(r"^\W*(step\s*)?\d+[.:)]\s", re.IGNORECASE)
 
 
 def accuracy(completions: Sequence[str], answer: Sequence[object]) -> list[float]:
-    """1 where the final answer equals the `answer` column, as a number if that is one."""
-    truths = (_final("" if truth is None else str(truth))[0] for truth in answer)
-    return [float(_same(text, truth)) for text, truth in zip(completions, truths, strict=True)]
-
-
-def _final(text: str) -> tuple[str, bool]:
-    """The last marked answer, or else the whole text; and whether it was marked."""
-    marked = False
-    while marks := list(_MARKED.finditer(text)):  # as in "The answer is \boxed{3}"
-        text, marked = marks[-1][marks[-1].lastgroup or 0], True
-    return text.strip(), marked
-
-
-def _same(text: str, truth: str) -> bool:
-    given, marked = _final(text)
-    if not _NUMBER.fullmatch(truth):
-        return bool(given) and (_plain(given) or given) == (_plain(truth) or truth)
-    # One number is the answer, so that listing many earns nothing.
-    numbers = _NUMBER.findall(given.replace("\N{MINUS SIGN}", "-"))
-    return bool(numbers) and _value(numbers[0 if marked else -1]) == _value(truth)
-
-
-def _value(number: str) -> Decimal:
-    above, _, below = number.replace(",", "").replace("$", "").partition("/")
-    return Decimal(above) / Decimal(below) if below else Decimal(above)
-
-
-def _plain(text: str) -> str:
-    return " ".join(text.casefold().strip(" \t\n.*\"'`").split())
+    """1 where the final answer equals the `answer` column."""
+    pairs = zip(completions, answer, strict=True)
+    return [float(is_right(str(text), cell)) for text, cell in pairs]
 
 
 class LengthPenalty:
@@ -82,6 +48,6 @@ class ReasoningSteps:
 
 
 def _steps(text: str) -> set[tuple[str, ...]]:
-    lines = (_STEP_LABEL.sub("", line) for line in text.splitlines() if not _MARKED.match(line))
+    lines = (_STEP_LABEL.sub("", line) for line in text.splitlines() if not _FINAL.match(line))
     words = (tuple(re.findall(r"\w+", line.casefold())) for line in lines)
     return {line for line in words if len(line) >= 3}

@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from patchgym.records import Call, Episode, Outcome, Task, derive_seed
+from patchgym.rewards.scoring import UNSCORED
 from patchgym.rollout.actors import Job
 
 Advantages = Callable[[Sequence[float | None]], Sequence[float | None]]
@@ -33,6 +34,8 @@ def refusal(job: Job, outcome: Outcome, version: int, staleness: int = 0) -> str
         return f"it is episode {episode.id} of {episode.task_id}, not the one asked for"
     if not (grade and grade.reason and outcome.submission and math.isfinite(grade.reward)):
         return "the grader left no evidence: a submission, a finite reward and a reason"
+    if grade.reason == UNSCORED:
+        return "every reward function gave it None"
     if not outcome.released:
         return "the teardown of its sandboxes was not confirmed"
     if not episode.calls:

@@ -20,7 +20,7 @@ from patchgym.errors import FaultError, faults_as
 from patchgym.protocols import AgentProgram, Model, Sandbox
 from patchgym.records import Call, Grade, Outcome, Submission, Task
 from patchgym.rewards.scoring import Scorer
-from patchgym.rollout.actors import Actor, Job, RecordedModel
+from patchgym.rollout.actors import Actor, Job, RecordedModel, SamplerActor
 from patchgym.rollout.attempt import Attempt
 from patchgym.rollout.watch import run_agent
 from patchgym.settings import Settings
@@ -133,7 +133,7 @@ class Runner:
 
         # A reward function sees a whole group, so those that have one end only now.
         in_order = [sorted(group, key=lambda each: each.job.sample) for group in groups.values()]
-        await map_bounded(self._score, in_order, self.width)
+        await map_bounded(partial(self._score, actor), in_order, self.width)
         for attempt in chain.from_iterable(in_order):
             conclude(attempt)
         return [outcomes[job.id] for job in jobs]
@@ -186,7 +186,7 @@ class Runner:
             with attempt.clock.timing("grade"):
                 return await self.bench.grade(attempt.task, submission, waiting)
 
-    async def _score(self, group: list[Attempt]) -> None:
+    async def _score(self, actor: Actor, group: list[Attempt]) -> None:
         group = [
             each
             for each in group
@@ -196,7 +196,8 @@ class Runner:
             return
         texts, episodes = [each.completion for each in group], [each.episode for each in group]
         graded = [each.grade for each in group]
-        score = partial(self.scorer.score, group[0].job.task, texts, episodes, graded)
+        decode = actor.chat.written if isinstance(actor, SamplerActor) else None
+        score = partial(self.scorer.score, group[0].job.task, texts, episodes, graded, decode)
         grades = await self.retrying(score, *(each.note for each in group))
         for attempt, grade in zip_longest(group, grades or ()):
             attempt.grade = grade

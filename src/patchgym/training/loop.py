@@ -13,6 +13,7 @@ from patchgym.algorithms.sft import Sft
 from patchgym.chat.template import Chat
 from patchgym.concurrency import task_group
 from patchgym.evaluation.scoring import score_outcomes
+from patchgym.rewards.scoring import TrainerState
 from patchgym.rollout.attempt import Stopwatch
 from patchgym.rollout.runner import Runner
 from patchgym.training import held_out
@@ -100,6 +101,8 @@ class Loop:
 
     async def evaluate(self) -> None:
         run, (name, tasks) = self.run, self.run.due_for_evaluation()
+        if self.runner:  # this comes before each step
+            self.runner.scorer.state = TrainerState(self.state.step, run.steps)
         if tasks and self.runner and self.sync:
             await self.sync_weights()
             await self.sync.start_afresh()

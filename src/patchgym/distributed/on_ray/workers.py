@@ -14,6 +14,7 @@ from patchgym.config.recipe import Recipe
 from patchgym.distributed.on_ray.node import NodeSamplers, unwrapped, work_in
 from patchgym.errors import FaultError
 from patchgym.records import Episode, Fault, Outcome
+from patchgym.rewards.scoring import TrainerState
 from patchgym.rollout.actors import Actor, Job, SamplerActor
 from patchgym.rollout.runner import OnOutcome, Runner
 from patchgym.rollout.setup import load_chat, open_runner
@@ -28,12 +29,13 @@ class EpisodeWorker:
         self._stack, self._opening = AsyncExitStack(), asyncio.Lock()
 
     async def run(
-        self, jobs: list[Job], sampler: NodeSamplers, sampling: SamplingSettings
+        self, jobs: list[Job], sampler: NodeSamplers, sampling: SamplingSettings, at: TrainerState
     ) -> list[Outcome]:
         async with self._opening:
             if self._runner is None:  # not in __init__, where any error passes for a lost worker
                 self._chat = load_chat(self._recipe.model, self._recipe.chat)
                 self._runner = await self._stack.enter_async_context(open_runner(self._recipe))
+        self._runner.scorer.state = at
         return await self._runner.run(jobs, SamplerActor(sampler, self._chat, sampling))
 
 
@@ -74,7 +76,8 @@ class SpreadRunner(Runner):
         worker = self._workers[place]
         self._busy[place] += 1
         try:
-            return await unwrapped(worker.run.remote(group, actor.sampler, actor.sampling))
+            played = worker.run.remote(group, actor.sampler, actor.sampling, self.scorer.state)
+            return await unwrapped(played)
         except ray.exceptions.RayError as error:
             if self._workers[place] is worker:
                 ray.kill(worker)
