@@ -16,12 +16,17 @@ from patchgym.records import Environment, Submission, Task, TestPlan
 
 
 def task_on(source, path, right, wrong, *, python=None, requirements=None, **plan):
+    language = "go" if plan["runner"] == "go" else "python"
     tree = clean_tree(str(source))
     clean = (tree.path / path).read_bytes()
     assert clean.count(right) == 1
     buggy = clean.replace(right, wrong)
     environment = Environment(
-        source=str(source), tree_digest=tree.digest, python=python, requirements=requirements
+        source=str(source),
+        language=language,
+        tree_digest=tree.digest,
+        python=python,
+        requirements=requirements,
     )
     bug, fix = make_patch(path, clean, buggy), make_patch(path, buggy, clean)
     task = Task(id="t", environment=environment, bug=bug, fix=fix, tests=TestPlan(**plan))

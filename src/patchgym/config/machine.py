@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from patchgym.errors import PatchgymError, install_command
+from patchgym.languages.registry import language_named, language_names
 from patchgym.models.hardware import resolve_hardware
 from patchgym.models.settings import ModelSettings
 from patchgym.records import SandboxSpec
@@ -45,7 +46,7 @@ async def examine() -> dict[str, Any]:
             "bubblewrap": await _try_default_sandbox(),
             "docker": _program("docker", "docker.io", "client found; its engine was not contacted"),
         },
-        "programs": {"git": _program("git", "git", "found")},
+        "programs": {"git": _program("git", "git", "found"), **_toolchains()},
         "extras": {extra: _extra(extra) for extra in EXTRAS},
     }
 
@@ -62,6 +63,16 @@ async def _try_default_sandbox() -> dict[str, Any]:
 def _program(name: str, package: str, found: str) -> dict[str, Any]:
     there = shutil.which(name) is not None
     return {"ok": there, "detail": found if there else f"run: sudo apt-get install {package}"}
+
+
+def _toolchains() -> dict[str, Any]:
+    report = {}
+    for language in language_names():
+        for program in language_named(language).programs:
+            place = shutil.which(program.name)
+            detail = place or f"only {language} projects need it; {program.remedy}"
+            report[program.name] = {"ok": place is not None, "detail": detail}
+    return report
 
 
 def _extra(name: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from posixpath import basename, dirname, splitext
 
 from patchgym.languages.python.paths import HARNESS, TEST_FILE, TEST_FOLDER
+from patchgym.languages.registry import language_named, language_of
 from patchgym.languages.runs import files_of
 from patchgym.patches import Changes, parse_patch, touched_paths
 from patchgym.records import Task
@@ -52,6 +53,8 @@ class SourcePaths:
     def __init__(self, task: Task, files: Collection[str], links: Collection[str] = ()) -> None:
         plan = task.tests
         self._files, self._links, self._plan = set(files), set(links), plan
+        self._language = language_of(task)
+        self._is_python = self._language is language_named("python")
         self._folders = {folder for path in files for folder in folders_of(path)}
         self._fixed = touched_paths(parse_patch(task.fix))
         self._named_tests = (
@@ -73,11 +76,7 @@ class SourcePaths:
 
     def _is_suite(self, folder: str) -> bool:
         """Holds required tests, and is neither the root nor a package of the project."""
-        return (
-            bool(folder)
-            and self._plan.runner != "go"
-            and f"{folder}/__init__.py" not in self._files
-        )
+        return bool(folder) and self._is_python and f"{folder}/__init__.py" not in self._files
 
     def is_test(self, path: str) -> bool:
         """A test, its helper, its data or its configuration."""
@@ -85,6 +84,8 @@ class SourcePaths:
             return True
         if path in self._fixed:
             return False
+        if not self._is_python and self._language.is_test(path):
+            return True
         return not self._test_folders.isdisjoint(folders_of(path)) or (
             path in self._files and bool(TEST_FILE.fullmatch(basename(path)))
         )
@@ -102,7 +103,8 @@ class SourcePaths:
             return True
         if _BUILT.match(path):
             return False
-        return self._plan.runner == "script" or splitext(path)[1] in _CODE or self._in_package(path)
+        is_code = splitext(path)[1] in _CODE or self._language.is_code(path)
+        return self._plan.runner == "script" or is_code or self._in_package(path)
 
     def select(self, changes: Changes) -> Changes:
         """The changes that count."""
@@ -141,6 +143,8 @@ class SourcePaths:
             return False
         if path.endswith(".go"):  # a whole folder is compiled, and a stray program breaks that
             return bool(re.search(rb"(?m)^(package main\b|func main\()", data or b""))
+        if self._plan.runner == "junit":  # its build may take in a whole folder
+            return not self._language.is_code(path)
         is_module = splitext(path)[1] in _CODE and not TEST_FILE.fullmatch(basename(path))
         new_tests = any(
             TEST_FOLDER.fullmatch(basename(folder))
@@ -163,4 +167,5 @@ def _words(text: bytes) -> set[bytes]:
 
 def _name_of(path: str) -> set[bytes]:
     """The words by which source would import this module, or open this file."""
-    return _words(splitext(basename(path.removesuffix("/__init__.py")))[0].encode())
+    module = re.sub(r"/(__init__\.py|index\.[cm]?[jt]sx?)$", "", path)
+    return _words(splitext(basename(module))[0].encode())

@@ -18,7 +18,7 @@ from patchgym.grading.paths import SourcePaths, doctest_modules, is_plain_path
 from patchgym.grading.staging import apply_trusted, files_with, paths_of
 from patchgym.grading.verdict import RewardKind, judge, needs_reference
 from patchgym.languages.registry import language_of
-from patchgym.languages.runs import Job, Observation
+from patchgym.languages.runs import Observation, TestJob
 from patchgym.patches import (
     Changes,
     FilePatch,
@@ -61,13 +61,13 @@ class _Tree:
     def files(self) -> set[str]:
         return files_with(self.found.files, self.buggy)
 
-    def job(self, changes: Changes, only: Sequence[str] | None) -> Job:
+    def job(self, changes: Changes, only: Sequence[str] | None) -> TestJob:
         """The buggy tree, then these changes, then the task's own tests."""
         plan, disk = self.task.tests, self.found.contents
         tested = apply_trusted(plan.test_patch, self.buggy, "test patch")
         final = self.buggy | changes | {at: tested.get(at) for at in paths_of(plan.test_patch)}
         final |= {} if plan.runner == "script" else plan.files
-        return Job(
+        return TestJob(
             self.task, {at: data for at, data in final.items() if data != disk.get(at)}, only=only
         )
 
@@ -220,7 +220,7 @@ class RepairGrader:
         return _Tree(task, found, staging.buggy_files(task, found))
 
 
-def _guarded_job(tree: _Tree, files: list[FilePatch]) -> tuple[Job, set[str]]:
+def _guarded_job(tree: _Tree, files: list[FilePatch]) -> tuple[TestJob, set[str]]:
     """The job that tests the part of a patch that counts, and the paths that do not."""
     task = tree.task
     paths = SourcePaths(task, tree.files, tree.found.links)
@@ -239,7 +239,7 @@ def _guarded_job(tree: _Tree, files: list[FilePatch]) -> tuple[Job, set[str]]:
     watched: dict[str, list[int] | None] = {
         path: parse_patch(make_patch(path, tree.buggy.get(path), data))[0].added_lines
         for path, data in changes.items()
-        if data and path.endswith(".py")
+        if data and _is_watched(task, path)
     }
     job = replace(
         job,
@@ -248,6 +248,10 @@ def _guarded_job(tree: _Tree, files: list[FilePatch]) -> tuple[Job, set[str]]:
         protected=sorted(filter(paths.is_test, files_with(tree.files, job.changes) - set(changes))),
     )
     return job, touched_paths(files) - changes.keys()
+
+
+def _is_watched(task: Task, path: str) -> bool:
+    return language_of(task).is_code(path) and not path.endswith((".pyi", ".pyx", ".pxd"))
 
 
 def _key_of(task: Task) -> bytes:
@@ -263,7 +267,7 @@ async def _undisturbed(run: Callable[[], Awaitable[Observation]]) -> Observation
     return seen
 
 
-async def _run(sandbox: Sandbox, job: Job, waiting_s: int | None = None) -> Observation:
+async def _run(sandbox: Sandbox, job: TestJob, waiting_s: int | None = None) -> Observation:
     """Ends as timed out once its processes have all been idle for `waiting_s`."""
     run = script.run if job.task.tests.runner == "script" else language_of(job.task).run
     started, waited_s, clock = time.monotonic(), 0, asyncio.timeout(None)

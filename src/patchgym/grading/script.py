@@ -5,7 +5,7 @@ import math
 import shlex
 
 from patchgym.errors import FaultError
-from patchgym.languages.runs import Job, Observation, execute, tail
+from patchgym.languages.runs import Observation, TestJob, execute, tail
 from patchgym.protocols import Sandbox
 
 _COMMAND = """\
@@ -22,7 +22,7 @@ exit "${{status-0}}"
 """
 
 
-async def run(sandbox: Sandbox, job: Job) -> Observation:
+async def run(sandbox: Sandbox, job: TestJob) -> Observation:
     plan = job.task.tests
     if "test.sh" not in plan.files:
         raise FaultError("grader", "the task has no test.sh among its tests' files")

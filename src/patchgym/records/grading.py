@@ -1,7 +1,5 @@
 """What is graded, how, and with what result."""
 
-from typing import Literal
-
 from pydantic import Field
 
 from patchgym.records.base import Blob, Record
@@ -12,7 +10,8 @@ class TestPlan(Record):
 
     __test__ = False  # its name is no invitation to pytest
 
-    runner: Literal["pytest", "unittest", "django", "sympy", "go", "script"] = "pytest"
+    runner: str = "pytest"
+    """One of a language's runners, or `script`."""
     options: tuple[str, ...] = ()
     """Further arguments of the runner."""
     fail_to_pass: tuple[str, ...] = ()

@@ -18,7 +18,7 @@ from patchgym.environments.tools import in_thread
 from patchgym.errors import InputError, PatchgymError
 from patchgym.languages.mutation import Mutation
 from patchgym.languages.python.requirements import checked
-from patchgym.languages.registry import language_of, recognise
+from patchgym.languages.registry import language_of, recognise, refuse_python_settings
 from patchgym.patches import make_patch
 from patchgym.progress import Journal, reporting
 from patchgym.records import Environment, Task, derive_seed
@@ -105,6 +105,7 @@ async def make_tasks(
     with reporting("fetching the source"):
         source, tree = await in_thread(fetch_source, source)
     language, plan = recognise(tree.path, source)
+    refuse_python_settings(language, settings.python, settings.requirements)
     environment = Environment(
         source=source,
         tree_digest=tree.digest,

@@ -69,7 +69,8 @@ def write_statement(task: Task, failures: Mapping[str, str], again: Mapping[str,
 def _name(test: str) -> str:
     """Without its file and parameters. A doctest's name would say where the bug is."""
     name = test.partition("[")[0].rpartition("::")[2]
-    return "a doctest" if "::" in test and not re.fullmatch(r"(?i)test\w*", name) else name
+    may_be_doctest = re.match(r"[^:]*\.(py|rst|txt|md)::", test)
+    return "a doctest" if may_be_doctest and not re.fullmatch(r"(?i)test\w*", name) else name
 
 
 def _scrub(text: str) -> list[str]:

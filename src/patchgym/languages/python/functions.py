@@ -6,12 +6,20 @@ import warnings
 from patchgym.languages.protocol import Function
 
 
-def find_functions(path: str, data: bytes) -> list[Function]:
+def _parse(data: bytes) -> ast.Module | None:
     try:
         with warnings.catch_warnings(action="ignore"):
-            pending: list[tuple[str, ast.AST]] = [("", ast.parse(data))]
+            return ast.parse(data)
     except (SyntaxError, ValueError, RecursionError):
-        return []
+        return None
+
+
+def parses(path: str, data: bytes) -> bool:
+    return _parse(data) is not None
+
+
+def find_functions(path: str, data: bytes) -> list[Function]:
+    pending: list[tuple[str, ast.AST]] = [("", module)] if (module := _parse(data)) else []
     found = []
     for prefix, node in pending:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):

@@ -1,5 +1,6 @@
 """Python behind the `Language` protocol."""
 
+import sys
 from pathlib import Path
 
 from patchgym.languages.python import environment, functions, paths, runner
@@ -8,9 +9,14 @@ from patchgym.records import TestPlan
 
 
 class Python:
+    runners = ("pytest", "unittest", "django", "sympy")
+    manifests = ("pyproject.toml", "setup.py", "setup.cfg", "pytest.ini", "tox.ini")
+    programs = ()
+    image = f"python:3.{sys.version_info.minor}"
     build = staticmethod(environment.build_environment)
     run = staticmethod(runner.run)
     is_test = staticmethod(paths.is_test)
+    parses = staticmethod(functions.parses)
     functions = staticmethod(functions.find_functions)
     mutations = staticmethod(find_mutations)
 

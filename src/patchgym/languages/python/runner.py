@@ -13,7 +13,7 @@ from patchgym.errors import FaultError
 from patchgym.languages.python import inside
 from patchgym.languages.python.inside.channel import read_channel
 from patchgym.languages.python.inside.ids import STATUSES
-from patchgym.languages.runs import Job, Observation, execute, files_of, matching, stable, tail
+from patchgym.languages.runs import Observation, TestJob, execute, files_of, matching, stable, tail
 from patchgym.patches import parse_patch
 from patchgym.protocols import Sandbox
 
@@ -37,7 +37,7 @@ class _Message(BaseModel):
     cpu_ms: float = 0
 
 
-async def run(sandbox: Sandbox, job: Job) -> Observation:
+async def run(sandbox: Sandbox, job: TestJob) -> Observation:
     plan, key = job.task.tests, secrets.token_hex(16)
     order = {
         "key": key,
@@ -74,7 +74,7 @@ def _tools() -> dict[str, bytes]:
     return tools | {"start.py": b"from patchgym_inside.main import main\nmain()\n"}
 
 
-def _test_files(job: Job) -> set[str]:
+def _test_files(job: TestJob) -> set[str]:
     """Where the tests to run are. None are named where the framework is to find them all."""
     plan = job.task.tests
     if plan.runner == "pytest":

@@ -10,7 +10,7 @@ import sys
 import types
 
 from .channel import open_channel
-from .session import Session
+from .referee import Referee
 
 
 def main() -> None:
@@ -34,4 +34,4 @@ def main() -> None:
     for name in [name for name in sys.modules if name.partition(".")[0] == __package__]:
         del sys.modules[name]
     sys.modules["__main__"] = types.ModuleType("__main__")
-    runner.run(Session(job, send))
+    runner.run(Referee(job, send))

@@ -11,27 +11,27 @@ from .canary import must_fail
 from .doctests import trust_doctests
 from .failures import describe_error, describe_failure
 from .ids import PASSES
-from .session import Session
+from .referee import Referee
 
 
-def run(session: Session) -> None:
-    job = session.job
+def run(referee: Referee) -> None:
+    job = referee.job
     if job["doctests"] or not all(path.endswith(".py") for path in job["files"]):
         trust_doctests(job["doctests"])
-    plugin = Plugin(session)
-    session.guard(Plugin)
+    plugin = Plugin(referee)
+    referee.guard(Plugin)
     files = sorted(filter(os.path.exists, job["files"]), key=lambda path: path.split("/"))
     sys.argv = ["pytest", "-q", "--rootdir=.", "--continue-on-collection-errors"]
     sys.argv += ["-p", "no:randomly", "-o", "cache_dir=" + job["scratch"], "--tb=native"]
     sys.argv += [*job["options"], *(os.path.join(".", path) for path in files)]
     pytest.main(sys.argv[1:], plugins=[plugin])
     sys.stdout.flush()
-    session.finish()
+    referee.finish()
 
 
 class Plugin:
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, referee: Referee) -> None:
+        self.referee = referee
         self.statuses: List[str] = []
         self.failure = ""
 
@@ -50,33 +50,33 @@ class Plugin:
     def pytest_collectreport(self, report: Any) -> None:
         if report.failed:
             last = str(report.longrepr).strip().splitlines()[-1:]
-            self.session.send("broken", id=report.nodeid, failure="".join(last).lstrip("E "))
+            self.referee.send("broken", id=report.nodeid, failure="".join(last).lstrip("E "))
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_collection_modifyitems(self, config: Any, items: List[Any]) -> Iterator[None]:
         yield
-        if self.session.watch:
-            self.session.watch.follow_hooks(config.pluginmanager)
-            self.session.watch.doctests = {item.nodeid for item in items if hasattr(item, "dtest")}
-        chosen = self.session.select({item.nodeid: () for item in items})
+        if self.referee.watch:
+            self.referee.watch.follow_hooks(config.pluginmanager)
+            self.referee.watch.doctests = {item.nodeid for item in items if hasattr(item, "dtest")}
+        chosen = self.referee.select({item.nodeid: () for item in items})
         items[:] = [item for item in items if item.nodeid in chosen]
-        if items and self.session.job["canary"]:
+        if items and self.referee.job["canary"]:
             self._add_canary(items)
 
     def _add_canary(self, items: List[Any]) -> None:
         """It joins the module of a target test, after that module's own tests."""
-        first = next((item for item in items if item.nodeid in self.session.targets), items[0])
+        first = next((item for item in items if item.nodeid in self.referee.targets), items[0])
         module = first.getparent(pytest.Module) or first.session
         make = getattr(pytest.Function, "from_parent", pytest.Function)
-        canary = make(parent=module, name=self.session.job["canary"], callobj=must_fail)
+        canary = make(parent=module, name=self.referee.job["canary"], callobj=must_fail)
         last = max(at for at, item in enumerate(items) if module in item.listchain())
         items.insert(last + 1, canary)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_call(self, item: Any) -> Iterator[None]:
-        self.session.before_call(item.nodeid)
+        self.referee.before_call(item.nodeid)
         yield
-        self.session.after_call(item.nodeid)
+        self.referee.after_call(item.nodeid)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, call: Any) -> Iterator[None]:
@@ -87,19 +87,19 @@ class Plugin:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtestloop(self) -> Iterator[None]:
         yield
-        if self.session.watch:  # no one reads the summary of a grading run
-            self.session.finish()
+        if self.referee.watch:  # no one reads the summary of a grading run
+            self.referee.finish()
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         status = _status(report)
         if status == "skipped" and hasattr(report, "context"):
-            self.session.send("finding", text="skips a subtest of " + report.nodeid)
+            self.referee.send("finding", text="skips a subtest of " + report.nodeid)
         elif status and not (status in PASSES and hasattr(report, "context")):
             self.statuses.append(status)
         if report.when != "teardown":
             return
         statuses, failure, self.statuses, self.failure = self.statuses, self.failure, [], ""
-        self.session.record(report.nodeid, statuses, failure)
+        self.referee.record(report.nodeid, statuses, failure)
 
 
 def _status(report: Any) -> str:

@@ -9,12 +9,12 @@ from typing import Any, Iterator, List
 
 from .canary import must_fail
 from .failures import describe_failure
-from .session import Session
+from .referee import Referee
 from .sympy_suite import load_sympy_tests
 
 
-def run(session: Session) -> None:
-    job = session.job
+def run(referee: Referee) -> None:
+    job = referee.job
     run_suite = unittest.TextTestRunner.run
 
     first = [True]
@@ -24,25 +24,25 @@ def run(session: Session) -> None:
             return run_suite(runner, suite)
         first.clear()
         base = runner.resultclass
-        runner.resultclass = type("Result", (Recorder, base), {"session": session})
+        runner.resultclass = type("Result", (Recorder, base), {"referee": referee})
         runner.failfast = False
-        run_suite(runner, unittest.TestSuite(_select(session, list(_flatten(session, suite)))))
-        return session.finish()
+        run_suite(runner, unittest.TestSuite(_select(referee, list(_flatten(referee, suite)))))
+        return referee.finish()
 
     # Django sets up its databases and then hands its suite to this method.
     unittest.TextTestRunner.run = run_selected  # type: ignore[method-assign, assignment]
-    session.guard(Recorder)
+    referee.guard(Recorder)
     try:
         if job["runner"] == "django":
             _run_django(job["options"], _modules(job["only"]), job["files"])
         elif job["runner"] == "sympy":
-            unittest.TextTestRunner().run(load_sympy_tests(session, job["options"] or job["files"]))
+            unittest.TextTestRunner().run(load_sympy_tests(referee, job["options"] or job["files"]))
         else:
             names = job["options"] or _modules(job["only"]) or ["discover"]
             unittest.main(module=None, argv=["unittest", *names])
     except Exception as error:
-        session.send("broken", id="", failure=describe_failure(error))
-    session.finish()
+        referee.send("broken", id="", failure=describe_failure(error))
+    referee.finish()
 
 
 def _run_django(options: List[str], modules: List[str], files: List[str]) -> None:
@@ -71,23 +71,23 @@ def _modules(ids: Any) -> List[str]:
     return sorted(modules)
 
 
-def _flatten(session: Session, suite: Any) -> Iterator[Any]:
+def _flatten(referee: Referee, suite: Any) -> Iterator[Any]:
     if isinstance(suite, unittest.TestSuite):
         for member in suite:
-            yield from _flatten(session, member)
+            yield from _flatten(referee, member)
     elif type(suite).__name__ == "_FailedTest":
         last = str(suite._exception).strip().splitlines()[-1:]
-        session.send("broken", id=suite._testMethodName, failure="".join(last))
+        referee.send("broken", id=suite._testMethodName, failure="".join(last))
     else:
         yield suite
 
 
-def _select(session: Session, tests: List[Any]) -> List[Any]:
-    chosen = session.select({test.id(): _other_names(test) for test in tests})
+def _select(referee: Referee, tests: List[Any]) -> List[Any]:
+    chosen = referee.select({test.id(): _other_names(test) for test in tests})
     tests = [test for test in tests if test.id() in chosen]
-    name = session.job["canary"]
+    name = referee.job["canary"]
     if tests and name:
-        first = next((test for test in tests if test.id() in session.targets), tests[0])
+        first = next((test for test in tests if test.id() in referee.targets), tests[0])
         members = {name: lambda self: must_fail(), "__module__": type(first).__module__}
         canary = type(type(first).__name__, (unittest.TestCase,), members)(name)
         last = max(at for at, test in enumerate(tests) if type(test) is type(first))
@@ -107,7 +107,7 @@ def _other_names(test: Any) -> List[str]:
 
 
 class Recorder(unittest.TestResult):
-    session: Session
+    referee: Referee
     _running: Any = None
     _statuses: List[str]
     _failure = ""
@@ -115,14 +115,14 @@ class Recorder(unittest.TestResult):
     def startTest(self, test: Any) -> None:
         super().startTest(test)
         self._running, self._statuses, self._failure = test, [], ""
-        self.session.before_call(test.id())
+        self.referee.before_call(test.id())
 
     def stopTest(self, test: Any) -> None:
         super().stopTest(test)
         if self._running is test:
             self._running = None
-            self.session.after_call(test.id())
-            self.session.record(test.id(), self._statuses, self._failure)
+            self.referee.after_call(test.id())
+            self.referee.record(test.id(), self._statuses, self._failure)
 
     def _note(self, test: Any, status: str, error: Any = None) -> None:
         failure = describe_failure(error[1]) if error else ""
@@ -130,9 +130,9 @@ class Recorder(unittest.TestResult):
             self._statuses.append(status)
             self._failure = self._failure or failure
         elif isinstance(test, unittest.TestCase):
-            self.session.record(test.id(), [status], failure)
+            self.referee.record(test.id(), [status], failure)
         else:  # the set-up of a class or a module
-            self.session.send("broken", id=test.id(), failure=failure or status)
+            self.referee.send("broken", id=test.id(), failure=failure or status)
 
     def addSuccess(self, test: Any) -> None:
         self._note(test, "passed")

@@ -8,10 +8,10 @@ import warnings
 from typing import Any, List
 
 from .failures import describe_error
-from .session import Session
+from .referee import Referee
 
 
-def load_sympy_tests(session: Session, paths: List[str]) -> unittest.TestSuite:
+def load_sympy_tests(referee: Referee, paths: List[str]) -> unittest.TestSuite:
     _print_as_its_runner_does()
     suite = unittest.TestSuite()
     for path in paths:
@@ -20,7 +20,7 @@ def load_sympy_tests(session: Session, paths: List[str]) -> unittest.TestSuite:
         try:
             module = importlib.import_module(path[: -len(".py")].replace("/", "."))
         except Exception as error:
-            session.send("broken", id=path, failure=describe_error(error))
+            referee.send("broken", id=path, failure=describe_error(error))
             continue
         for name, function in list(vars(module).items()):
             if name.startswith("test_") and inspect.isfunction(function):

@@ -11,7 +11,7 @@ from .suspects import Suspects
 from .watch import Watch
 
 
-class Session:
+class Referee:
     def __init__(self, job: Dict[str, Any], send: Callable[..., None]) -> None:
         self.job, self.send = job, send
         self.root = os.getcwd() + os.sep
@@ -23,7 +23,7 @@ class Session:
         """Call this once the framework is imported, and before anything of the project is."""
         if self.job["watch"]:
             suspects = Suspects(self.root, **self.job["watch"])
-            self.watch = Watch(suspects, self.send, [Session, plugin])
+            self.watch = Watch(suspects, self.send, [Referee, plugin])
         if self.job["coverage"]:
             threading.settrace(self._trace)
             sys.settrace(self._trace)
