@@ -51,6 +51,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
     "language": {
         "python": "patchgym.languages.python.language:Python",
         "go": "patchgym.languages.go.language:Go",
+        "javascript": "patchgym.languages.javascript.language:JavaScript",
     },
     "family": {
         "llama": "patchgym.models.families:LLAMA",
