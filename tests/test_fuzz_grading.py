@@ -14,7 +14,7 @@ from patchgym.grading.paths import SourcePaths
 from patchgym.grading.verdict import judge
 from patchgym.languages.go import runner as go
 from patchgym.languages.python import runner as python
-from patchgym.languages.runs import Job
+from patchgym.languages.runs import TestJob
 from patchgym.patches import (
     PatchError,
     apply_patch,
@@ -71,7 +71,7 @@ def tool(delivery, name):
 
 
 async def graded(runner, plan, answer):
-    seen = await runner.run(Answering(answer), Job(Task(id="t", tests=plan), {}))
+    seen = await runner.run(Answering(answer), TestJob(Task(id="t", tests=plan), {}))
     grade = judge(plan, seen, "binary")
     assert Grade.model_validate_json(grade.model_dump_json()) == grade
     return grade

@@ -52,6 +52,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
         "python": "patchgym.languages.python.language:Python",
         "go": "patchgym.languages.go.language:Go",
         "javascript": "patchgym.languages.javascript.language:JavaScript",
+        "command": "patchgym.languages.command.language:Command",
     },
     "family": {
         "llama": "patchgym.models.families:LLAMA",

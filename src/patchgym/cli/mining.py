@@ -37,6 +37,13 @@ def mine(
         typer.Option(help="Install this in place of the declared test dependencies. Repeatable."),
     ] = None,
     leave_out: LeaveOutFlag = None,
+    test_command: Annotated[
+        str | None,
+        typer.Option(help="For any other language: a command that writes JUnit XML to $JUNIT_XML."),
+    ] = None,
+    setup: Annotated[
+        str | None, typer.Option(help="With --test-command: a command that installs what it needs.")
+    ] = None,
     workers: WorkersFlag = None,
     resume: ResumeFlag = False,
     recipe: RecipeFlag = None,
@@ -49,6 +56,7 @@ def mine(
 
     flags = {"limit": limit, "since": since, "hint": hint.lower(), "workers": workers}
     flags |= {"python": python, "requirements": require or None, "leave_out": leave_out or ()}
+    flags |= {"test_command": test_command, "setup": setup}
     asked, rest = model_settings(model, overrides)
     of_bench = [each for each in rest if each.lower().startswith(("sandbox.", "grader."))]
     own = [each for each in rest if each not in of_bench]

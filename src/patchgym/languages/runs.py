@@ -30,7 +30,9 @@ _UNSTABLE = [
 
 
 @dataclass(frozen=True)
-class Job:
+class TestJob:
+    __test__ = False  # its name is no invitation to pytest
+
     task: Task
     changes: Changes
     """What turns the sandbox's tree into the one to test."""
@@ -102,7 +104,7 @@ class Observation:
 
 
 async def execute(
-    sandbox: Sandbox, job: Job, command: str, tools: Mapping[str, bytes]
+    sandbox: Sandbox, job: TestJob, command: str, tools: Mapping[str, bytes]
 ) -> ProcessResult:
     """Deliver the job's tree and run a shell command on it, in one round trip."""
     deliver, archive = await asyncio.to_thread(trees.delivery, job.changes, tools)

@@ -25,6 +25,8 @@ class Environment(Record):
     python: str | None = None
     requirements: tuple[str, ...] | None = None
     """What pip installs. None finds it from the source's metadata."""
+    setup: str | None = None
+    """For the language `command`: the shell command that installs what the tests need."""
 
     image: str | None = None
     context: dict[str, Blob] = {}

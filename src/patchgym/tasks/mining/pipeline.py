@@ -13,7 +13,7 @@ from patchgym.concurrency import cores, map_bounded
 from patchgym.environments.sources import clean_tree
 from patchgym.environments.tools import in_thread
 from patchgym.errors import InputError, PatchgymError
-from patchgym.languages.registry import language_named, recognise
+from patchgym.languages.registry import language_named, recognise, refuse_python_settings
 from patchgym.progress import Journal, reporting
 from patchgym.records import Task
 from patchgym.tasks.asking import Ask
@@ -50,7 +50,8 @@ async def mine_file(
         with reporting("reading the history"):
             history = await in_thread(History, source)
             head = await in_thread(clean_tree, history.source_at(history.head))
-        language, _ = recognise(head.path, history.place)
+        language = "command" if settings.test_command else recognise(head.path, history.place)[0]
+        refuse_python_settings(language, settings.python, settings.requirements)
         journal.rests_on({"the repository": history.place, "the language": language})
         miner = _Miner(Trial(history, language, settings, bench, ask), journal)
         try:

@@ -1,9 +1,9 @@
 """The settings of mining a history."""
 
 from datetime import date
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from patchgym.records import Hint
 from patchgym.tasks.splits import Shares
@@ -28,5 +28,15 @@ class MineSettings(Shares):
     """What is installed in place of the test dependencies that the project declares."""
     leave_out: tuple[str, ...] = ()
     """Patterns of tests that no task may require, such as those that assert their own speed."""
+    test_command: str | None = Field(default=None, min_length=1)
+    """For any other language: a shell command that writes JUnit XML to `$JUNIT_XML`."""
+    setup: str | None = None
+    """With `test_command`: a shell command that installs what the tests need."""
     workers: int | None = Field(default=None, ge=1)
     """How many commits are tried at once. By default, one for each core."""
+
+    @model_validator(mode="after")
+    def _commands_agree(self) -> Self:
+        if self.setup and not self.test_command:
+            raise ValueError("--setup needs --test-command")
+        return self

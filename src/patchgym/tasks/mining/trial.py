@@ -12,7 +12,7 @@ from patchgym.environments.tools import in_thread
 from patchgym.errors import FaultError, InputError
 from patchgym.languages.registry import language_named
 from patchgym.patches import parse_patch
-from patchgym.records import Environment, Location, Task
+from patchgym.records import Environment, Location, Task, TestPlan
 from patchgym.tasks.asking import Ask
 from patchgym.tasks.importing.locations import locate
 from patchgym.tasks.mining import names, statement
@@ -58,6 +58,8 @@ class Trial:
         source = self.history.source_at(commit.parents[0])
         tree = clean_tree(source)
         plan = language_named(self.language).recognise(tree.path)
+        if settings.test_command:
+            plan = TestPlan(runner="junit", options=(settings.test_command,))
         if plan is None:
             raise InputError(f"at that time it was no {self.language} project that patchgym knows")
         task = Task(
@@ -72,6 +74,7 @@ class Trial:
                 as_of=commit.time.date(),
                 python=settings.python,
                 requirements=settings.requirements,
+                setup=settings.setup,
                 rules=2,
             ),
             fix=candidate.fix,
