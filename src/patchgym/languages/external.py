@@ -70,9 +70,10 @@ def _tripwires(job: TestJob, patterns: Mapping[str, str]) -> set[str]:
     findings = set()
     for path, numbers in (job.watched or {}).items():
         if numbers and (data := job.changes.get(path)):
-            added, old, is_added = [], [job.task.fix], set(numbers).__contains__
+            added: list[bytes] = []
+            old, new = [job.task.fix], set(numbers)
             for number, line in enumerate(data.split(b"\n"), 1):
-                (added if is_added(number) else old).append(line)
+                (added if number in new else old).append(line)
             findings |= {
                 f"{finding} in {path}"
                 for finding, pattern in patterns.items()

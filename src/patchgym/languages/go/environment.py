@@ -69,8 +69,8 @@ def build_environment(environment: Environment) -> Prepared:
         usual = cached("go-builds", key_of(goroot, version), partial(compile_into, packages=_USUAL))
         shutil.copytree(usual, draft / "compiled", copy_function=link_or_copy)
         if (root / "go.mod").exists():
-            listing = [go, "list", "-e", "-deps", "-test", "-f", _DEPENDENCIES, "./..."]
-            found = run_tool(listing, failure=failure, cwd=root, env=env).stdout.decode()
+            listing = ["list", "-e", "-deps", "-test", "-f", _DEPENDENCIES, "./..."]
+            found = run_tool([go, *listing], failure=failure, cwd=root, env=env).stdout.decode()
             compile_into(draft / "compiled", re.findall(r"(?m)^\S+$", found))
         (draft / "compiled/trim.txt").unlink(missing_ok=True)
         compiled = shlex.quote(str(cached("go-builds", key) / "compiled"))

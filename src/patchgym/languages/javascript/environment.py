@@ -49,7 +49,7 @@ def build_environment(environment: Environment) -> Prepared:
     assert environment.source is not None
     name = source_name(environment.source)
     tree = clean_tree(environment.source, environment.tree_digest)
-    asked = [NODE.find(), "-p", "process.version + ' ' + process.execPath"]
+    asked = [str(NODE.find()), "-p", "process.version + ' ' + process.execPath"]
     version, _, path = run_tool(asked, failure="node fails").stdout.decode().strip().partition(" ")
     node, manifest = Path(path), read_manifest(tree.path / "package.json")
     files = _declarations(tree.path)

@@ -159,7 +159,7 @@ async def _measure_coverage(sandbox: Sandbox, job: TestJob, seen: Observation) -
     changes = await asyncio.to_thread(lambda: {path: marked(path) for path in sorted(sources)})
     tests = [test for test, status in seen.statuses.items() if status != "skipped"]
     # The tree has the job's own changes already.
-    _, canaries = await _run(sandbox, replace(job, changes=changes, only=tests))
+    _, canaries = await _run(sandbox, replace(job, changes={**changes}, only=tests))
     for canary in canaries:
         # Frameworks join a test's titles in their own ways, or give only the last.
         ids = {test: _JOINTS.sub("", test) for test in tests if test.startswith(canary.file)}
