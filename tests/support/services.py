@@ -26,6 +26,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
@@ -213,6 +214,19 @@ def modal_stand_in():
         MODAL_CONFIG_PATH=str(folder / "modal.toml"),
     )
     return stand_in
+
+
+def llama_server(gguf):
+    """Its URL. Keys and values are kept in float32, as transformers keeps them."""
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    options = f"--host 127.0.0.1 --port {port} --offline -t 1 -c 4096 -fa off -ctk f32 -ctv f32"
+
+    def is_ready():
+        return _listens(port) and httpx.get(f"{url}/health").is_success
+
+    _start(_folder(), is_ready, "llama-server", "-m", gguf, *options.split())
+    return url
 
 
 def free_port():

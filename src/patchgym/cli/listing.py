@@ -70,7 +70,7 @@ def _place(entry: "Entry") -> str:
 
 def _facts(task: "Task") -> dict[str, str]:
     environment, plan, place = task.environment, task.tests, task.location
-    lines = place and place.lines and "lines {} to {}".format(*place.lines)
+    lines = "lines {} to {}".format(*place.lines) if place and place.lines else None
     has_tests = plan.fail_to_pass or plan.pass_to_pass or plan.files
     return {
         "id": task.id,

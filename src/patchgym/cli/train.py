@@ -108,13 +108,34 @@ def export(
     run: Annotated[Path, typer.Argument(help="A run folder.")],
     out: Annotated[Path, typer.Option(help="A new or empty folder.")],
     merge: Annotated[bool, typer.Option("--merge", help="Merge LoRA into a whole model.")] = False,
+    gguf: Annotated[
+        bool, typer.Option("--gguf", help="Merge, and add model.gguf and an Ollama Modelfile.")
+    ] = False,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="Quantise the GGUF file, as in Q4_K_M.")
+    ] = None,
+    llama_cpp: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Convert with this checkout of llama.cpp.")
+    ] = None,
+    push: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Upload it to the hub, in private.")
+    ] = None,
+    public: Annotated[bool, typer.Option("--public", help="Upload it for all to see.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write the newest checkpoint as a Hugging Face model, or a peft adapter."""
+    """Write the newest checkpoint as a peft adapter, a Hugging Face model or a GGUF file."""
+    if (quantize is not None or llama_cpp) and not gguf:
+        raise InputError("--quantize and --llama-cpp are for GGUF files; add --gguf")
+    if public and push is None:
+        raise InputError("--public is for uploads; add --push NAME")
     from patchgym.training.export import export_run
+    from patchgym.training.export.gguf import Converter
 
-    result = export_run(run, out, merge=merge)
+    converter = Converter.find(llama_cpp, quantize) if gguf else None
+    result = export_run(run, out, merge=merge, gguf=converter, push=push, public=public)
     text = f"wrote the {result['kind']} of step {result['steps']} to {out}"
+    if push:
+        text += f", and to {result['pushed']} on the hub, in {'public' if public else 'private'}"
     finish(result, text, as_json=as_json)
 
 

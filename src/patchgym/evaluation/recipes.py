@@ -1,5 +1,6 @@
 """`eval --recipe`: episodes as a recipe, or a run, has them."""
 
+import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from patchgym.settings import plain_key
 
 log = logging.getLogger(__name__)
 
+EXPORTED_TABLES = "patchgym.json"
 _PLUGINS: tuple[plugins.Kind, ...] = ("agent", "sandbox", "grader")
 
 
@@ -34,9 +36,14 @@ def episode_tables(recipe: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[
     return tables
 
 
+def has_tables(path: Path) -> bool:
+    """Whether this is a run or an export, and so says how its model plays episodes."""
+    return RunFolder.exists(path) or (path / EXPORTED_TABLES).is_file()
+
+
 def stored_tables(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The same from a run folder, which may not load code, or open this machine to a sandbox."""
-    tables = episode_tables(RunFolder(path).latest_recipe(), flags)
+    """The same from a run or export, which may not load code, or open this machine to a sandbox."""
+    tables = episode_tables(_stored_recipe(path), flags)
     names = {str(_value(reward, "name")) for reward in tables.get("rewards", ())}
     if names - (plugins.BUILT_IN["reward"].keys() - {"model"}):
         del tables["rewards"]
@@ -54,6 +61,18 @@ def stored_tables(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
                 f"If you trust it, repeat it with --set {table}.{key}=..."
             )
     return tables
+
+
+def _stored_recipe(folder: Path) -> dict[str, Any]:
+    if not (path := folder / EXPORTED_TABLES).is_file():
+        return RunFolder(folder).latest_recipe()
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format"] > 1:
+            raise InputError(f"{path} has format {stored['format']}; upgrade patchgym")
+        return dict(stored["recipe"])
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged ({error!r}); export the model again") from None
 
 
 def _value(table: Any, *keys: str) -> Any:
