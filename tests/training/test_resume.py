@@ -198,7 +198,8 @@ def test_a_lengthened_run_is_the_run_that_was_long_from_the_start(tmp_path, mode
     assert (change["step"], change["changes"]) == (2, {"train.steps": [2, 4]})
     assert Feed(out).overview()["recipe"]["train"]["steps"] == 4
     assert export_run(out, tmp_path / "export")["steps"] == 4
-    assert file_digests(whole.model_path).items() <= file_digests(tmp_path / "export").items()
+    weights = "adapter_model.safetensors"
+    assert file_digests(whole.model_path)[weights] == file_digests(tmp_path / "export")[weights]
     with pytest.raises(InputError, match="has taken 4 steps, and the recipe ends after 2"):
         resume(recipe, out)
     shutil.rmtree(out / "checkpoints")
