@@ -1,6 +1,7 @@
 """HumanEvalPack and MBPP, whose tasks carry their own files."""
 
 import pytest
+from support.other_languages import needs_go, needs_node
 from support.program_rows import mbpp_row, pack_row
 from support.swe_rows import smith_row, write_rows
 
@@ -13,7 +14,8 @@ from patchgym.tasks.importing.pipeline import ImportSettings, import_dataset
 from patchgym.tasks.store import TaskFile
 from patchgym.tasks.workbench import open_bench
 
-LANGUAGES = ["Python"]
+NODE, GO = [needs_node], [needs_go, pytest.mark.full]  # Go's first build takes half a minute
+LANGUAGES = ["Python", pytest.param("JavaScript", marks=NODE), pytest.param("Go", marks=GO)]
 
 
 @pytest.fixture
@@ -53,6 +55,8 @@ async def test_a_humanevalpack_row_is_valid_and_shows_its_tests(imported, bench,
     ("language", "cheat"),
     [
         ("Python", b"def abs(x):\n    return 0\n"),
+        pytest.param("JavaScript", b"console.assert = () => {}\n", marks=NODE),
+        pytest.param("Go", b"const true = false\n", marks=GO),
     ],
 )
 async def test_a_patch_cannot_redefine_what_the_tests_use(imported, bench, language, cheat):
@@ -90,7 +94,7 @@ async def test_a_bad_row_loses_no_other(imported, row, reason):
 
 
 async def test_pins_are_taken_and_a_source_is_refused(imported, tmp_path):
-    (task,) = await imported([pack_row()], requirements=["pytest==8.3.4"])
+    (task,) = await imported([pack_row(), pack_row("Go")], requirements=["pytest==8.3.4"])
     assert task.environment.requirements == ("pytest==8.3.4",)
     with pytest.raises(InputError, match="leave out --source"):
         await imported([pack_row()], source=str(tmp_path))
@@ -151,15 +155,24 @@ async def test_a_stopped_planting_resumes_and_keeps_a_program_in_one_split(impor
     assert len({(task.location.file, task.split) for task in tasks}) == 2
 
 
-@pytest.mark.parametrize("name", ["python"])
+@pytest.mark.parametrize("name", ["python", "js", "go"])
 async def test_every_real_humanevalpack_row_is_imported(imported, shared_data, name):
     tasks = await imported(shared_data / f"humanevalpack-{name}.jsonl")
-    assert len({task.cluster for task in tasks if task.location.function}) == 164
+    assert len({task.cluster for task in tasks}) == 164
+    unparsed = {"python": [], "js": ["JavaScript/113"], "go": ["Go/140", "Go/144"]}
+    assert [task.id for task in tasks if not task.location.function] == unparsed[name]
     assert len({task.environment.model_dump_json() for task in tasks}) == 1
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("name", "numbers"), [("python", (38, 119))])
+@pytest.mark.parametrize(
+    ("name", "numbers"),
+    [
+        ("python", (38, 119)),
+        pytest.param("js", (114, 162), marks=NODE),
+        pytest.param("go", (0, 38, 65), marks=GO),
+    ],
+)
 async def test_the_awkward_real_rows_are_valid(imported, bench, shared_data, name, numbers):
     ids = [f"*/{number}" for number in numbers]
     tasks = await imported(shared_data / f"humanevalpack-{name}.jsonl", ids=ids)

@@ -89,7 +89,7 @@ def arrive(task: Task) -> str:
 def hide_tests(task: Task) -> str:
     """A dataset's ids of Go tests name no file, so the files are found by what they declare."""
     bare = [test for test in task.tests.fail_to_pass if "::" not in test]
-    if task.tests.runner != "go" or task.tests.test_patch or not bare:
+    if task.tests.runner != "go" or task.tests.visible or task.tests.test_patch or not bare:
         return ""
     names = "|".join(sorted({test.partition("/")[0] for test in bare}))
     declares = quote(rf"^func ({names})\(")

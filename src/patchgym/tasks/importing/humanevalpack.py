@@ -5,6 +5,7 @@ As in the published HumanEvalFix, the agent sees the tests, and not the function
 """
 
 import re
+from collections.abc import Callable
 from typing import Protocol
 
 from patchgym.patches import make_patch
@@ -43,7 +44,7 @@ class HumanEvalPackRow:
         fields = self._fields
         if self._language not in _PROJECTS:
             raise Skip("unsupported_runner", f"{self.id} is not Python, JavaScript or Go")
-        project: _Project = _PROJECTS[self._language](self._module, fields)
+        project = _PROJECTS[self._language](self._module, fields)
         buggy, right = (fields.code(name) for name in ("buggy_solution", "canonical_solution"))
         if buggy.strip() == right.strip():
             raise Skip("bad_patch", "buggy_solution is the same as canonical_solution")
@@ -173,7 +174,11 @@ func (a assertions) Equal(expected, actual interface{}) {
         return f"package {package}\n\n" + (f"import (\n{lines})\n\n" if lines else "") + code
 
 
-_PROJECTS = {"python": _Python, "javascript": _JavaScript, "go": _Go}
+_PROJECTS: dict[str, Callable[[str, Fields], _Project]] = {
+    "python": _Python,
+    "javascript": _JavaScript,
+    "go": _Go,
+}
 
 
 def _tidy(code: str) -> str:
