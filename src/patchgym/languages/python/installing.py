@@ -27,6 +27,7 @@ _EARLIEST = {
     "wheel": date(2020, 1, 1),
     "atomicwrites": date(2022, 8, 1),
 }
+_RUNNABLE_PYTEST = "pytest>=3.5"  # older ones lack options that the runner gives
 _PIP_SETTINGS = {
     "index-url": "UV_DEFAULT_INDEX",
     "extra-index-url": "UV_INDEX",
@@ -103,7 +104,7 @@ class Installer:
         lists = {
             "requirements.in": wanted.requirements,
             "pins.txt": wanted.locked,  # uv keeps the versions that it finds in its output file
-            "constraints.in": wanted.constraints,
+            "constraints.in": [*wanted.constraints, _RUNNABLE_PYTEST],
             "overrides.in": wanted.overrides,
         }
         for name, lines in lists.items():

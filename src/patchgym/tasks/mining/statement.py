@@ -101,7 +101,8 @@ def _summary(message: str) -> str:
     message = message.replace("\r\n", "\n")
     for pattern in _NOISE:
         message = pattern.sub("", message)
-    return "\n\n".join(_first_two(re.split(r"\n\s*\n", message)))
+    summary = "\n\n".join(_first_two(re.split(r"\n\s*\n", message)))
+    return re.sub(r":$", ".", summary)  # what the colon led to is left out
 
 
 def _first_two(paragraphs: Iterable[str]) -> list[str]:

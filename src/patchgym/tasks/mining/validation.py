@@ -46,10 +46,10 @@ async def validate(task: Task, files: Sequence[str], bench: Workbench) -> Valida
         return Skip("passes_before")
     passing &= _with_status(first, "passed")
 
-    second = await observe(task, b"", only=sorted(failing | passing))
+    second = await observe(task, b"", only=sorted(failing))
     if second.timed_out:
         return Skip("flaky", "before the fix, the tests ran out of time once")
-    failing, passing = _failing(second, failing), passing & _with_status(second, "passed")
+    failing = _failing(second, failing)
 
     for _ in range(GRADINGS):
         if not failing:

@@ -80,9 +80,9 @@ class Plugin:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, call: Any) -> Iterator[None]:
+        yield  # only now has the error of a `unittest.TestCase` been put into the call
         if call.excinfo and not self.failure:
             self.failure = _explain(call.excinfo.value)
-        yield
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtestloop(self) -> Iterator[None]:
