@@ -64,14 +64,14 @@ async def test_controls_run_through_a_recipes_grader_without_torch(tmp_path):
 
 
 async def test_make_and_import_run_tests_in_a_recipes_sandbox(tmp_path):
-    (tmp_path / "r.toml").write_text('sandbox.name = "docker"')  # which refuses any source
+    (tmp_path / "r.toml").write_text('sandbox = {name = "docker", base_image = "no image"}')
     [task, *_] = await sample_tasks(tmp_path / "shop")
     row = smith_row(patch=task.bug.decode(), problem_statement="")
     rows = write_rows(tmp_path / "rows.jsonl", [row])
     for command in (["make"], ["import", rows, "--state-from-tests", "--source"]):
         flags = ["--out", tmp_path / "tasks.jsonl", "--recipe", tmp_path / "r.toml"]
         status, error = tasks(*command, tmp_path / "shop", *flags)
-        assert status == 2 and "the docker sandbox cannot see" in error
+        assert status == 2 and "sandbox.base_image is 'no image'" in error
 
 
 @pytest.mark.parametrize(

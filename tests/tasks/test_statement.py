@@ -66,6 +66,19 @@ async def test_a_task_is_stated_from_its_real_failures(tmp_path):
     assert "[1, 2, 3]" not in statement
 
 
+async def test_the_error_of_a_unittest_case_is_stated(tmp_path):
+    task, *_ = await sample_tasks(tmp_path)
+    case = (
+        "class Case(unittest.TestCase):\n  def test_it(self):\n    self.assertEqual(total([7]), 7)"
+    )
+    write_files(tmp_path, {"tests/test_prices.py": f"{TESTS}\nimport unittest\n{case}\n"})
+    plan = task.tests.model_copy(update={"fail_to_pass": ("tests/test_prices.py::Case::test_it",)})
+    task = task.model_copy(update={"environment": Environment(source=str(tmp_path)), "tests": plan})
+    async with open_bench() as bench:
+        statement = (await state_from_tests(task, bench)).statement
+    assert statement.startswith("self.assertEqual(total([7]), 7)\nAssertionError: -7 != 7\n")
+
+
 async def test_real_addresses_timings_and_temporary_paths_are_left_out(tmp_path):
     task, *_ = await sample_tasks(tmp_path)
     noisy = """

@@ -54,9 +54,9 @@ def mine(
     from patchgym.tasks.mining.pipeline import mine_file
     from patchgym.tasks.mining.settings import MineSettings
 
-    flags = {"limit": limit, "since": since, "hint": hint.lower(), "workers": workers}
+    flags: dict[str, object] = {"limit": limit, "since": since, "hint": hint.lower()}
     flags |= {"python": python, "requirements": require or None, "leave_out": leave_out or ()}
-    flags |= {"test_command": test_command, "setup": setup}
+    flags |= {"test_command": test_command, "setup": setup, "workers": workers}
     asked, rest = model_settings(model, overrides)
     of_bench = [each for each in rest if each.lower().startswith(("sandbox.", "grader."))]
     own = [each for each in rest if each not in of_bench]

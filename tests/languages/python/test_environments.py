@@ -6,8 +6,11 @@ from uuid import uuid4
 import pytest
 from support.sample_repo import FILES, sample_tasks, write_files, write_sample_repo
 
+from patchgym.environments.sources import Tree
 from patchgym.errors import InputError
+from patchgym.languages.python import project
 from patchgym.languages.python.environment import build_environment
+from patchgym.languages.python.installing import Installer
 from patchgym.languages.python.interpreters import find_interpreter
 from patchgym.records import Environment, Task
 from patchgym.tasks.workbench import open_bench
@@ -140,17 +143,27 @@ def test_broken_metadata_is_bad_input(tmp_path, pyproject, message):
         build_environment(task_of(tmp_path).environment)
 
 
-def test_a_failed_build_is_not_remembered(tmp_path, monkeypatch):
-    def interrupted(root, python, draft):
+def test_a_failed_build_is_not_remembered_by_a_later_command(tmp_path, monkeypatch):
+    def interrupted(*arguments, **options):
         raise InputError("the project does not build")
 
-    def built(root, python, draft):
+    def built(installer, *arguments, **options):
         metadata = "Name: shop\nVersion: 1"
-        write_files(draft, {"shop/_version.py": "", "shop-1.dist-info/METADATA": metadata})
+        wheel = arguments[arguments.index("--target") + 1]
+        write_files(wheel, {"_version.py": "V = 1", "shop-1.dist-info/METADATA": metadata})
 
     pyproject = f'[project]\nname = "shop"\ndynamic = ["version"]\n# {uuid4()}'
-    write_files(write_sample_repo(tmp_path), {"pyproject.toml": pyproject})
+    tree = Tree(write_files(write_sample_repo(tmp_path), {"pyproject.toml": pyproject}), "")
     for build in (interrupted, built):
-        monkeypatch.setattr("patchgym.languages.python.legacy.project._build_wheel", build)
-        tree = build_environment(task_of(tmp_path).environment).for_agent.tree
-        assert (tree / "src/shop/_version.py").exists() == (build is built)
+        monkeypatch.setattr(project, "_failed_builds", set())
+        monkeypatch.setattr(Installer, "uv_pip", build)
+        found = project.read_project(tree, Path(), Installer(find_interpreter(None), None))
+        assert ("src/_version.py" in found.generated) == (build is built)
+
+
+@pytest.mark.parametrize(
+    ("version", "message"), [("/bin/sh", "give a version"), ("3.99", "found: ")]
+)
+def test_a_python_that_is_not_there_is_explained(version, message):
+    with pytest.raises(InputError, match=message):
+        find_interpreter(version)

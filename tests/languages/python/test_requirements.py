@@ -4,8 +4,9 @@ import pytest
 from support.sample_repo import write_files
 
 from patchgym.environments.sources import Tree
+from patchgym.errors import InputError
 from patchgym.languages.python import poetry
-from patchgym.languages.python.installing import Installer
+from patchgym.languages.python.installing import Installer, Wanted
 from patchgym.languages.python.interpreters import find_interpreter
 from patchgym.languages.python.locks import supported_pythons
 from patchgym.languages.python.requirements import Workspace
@@ -15,9 +16,10 @@ EXTRA = HEAD + 'optional-dependencies = {x = ["a>1"], y = ["b"]}\n'
 MEMBER = {"libs/till/pyproject.toml": EXTRA.replace("shop", "till")}
 
 
-def attempts(folder, files, chosen=None):
+def attempts(folder, files, chosen=None, **options):
     tree = Tree(write_files(folder, {"pyproject.toml": HEAD, **files}), "")
-    return [*Workspace(tree, Installer(find_interpreter(None), None)).attempts(chosen).values()]
+    workspace = Workspace(tree, Installer(find_interpreter(None), None), **options)
+    return [*workspace.attempts(chosen).values()]
 
 
 def toml(text):
@@ -102,6 +104,41 @@ def test_chosen_requirements_replace_those_of_the_tests_and_override_the_project
     declared += '[tool.uv]\nconstraint-dependencies = ["a<9", "b<9"]'
     [wanted] = attempts(tmp_path, toml(HEAD + declared), ["a==0.5"])
     assert (wanted.requirements, wanted.constraints) == (["a==0.5", "b", "pytest"], ["b<9"])
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"pyproject.toml": HEAD + 'dependencies = ["a>1", "b; python_version < \'3.8\'"]'},
+        {"pyproject.toml": HEAD + 'optional-dependencies = {test = ["a>1", "mypy"], doc = ["b"]}'},
+        {"pyproject.toml": HEAD + 'optional-dependencies = {tests = ["shop[x]"], x = ["a>1"]}'},
+        {"pyproject.toml": HEAD + '[dependency-groups]\ntest = [{include-group="x"}]\nx = ["a>1"]'},
+        {"requirements-test.txt": "\ufeffa>1  # why\r\n--index-url x\r\n-e .\r\npytest-cov\r\n"},
+        {"tests/requirements.txt": "-r ../base.txt", "base.txt": "a>1 \\\n  --hash=sha256:00"},
+        {"test_requirements.txt": "a>1\n".encode("utf-16")},
+        {"tox.ini": "[testenv]\ndeps =\n  -r{toxinidir}/x.txt\n  py27: b\n", "x.txt": "a>1"},
+        {"requirements-dev.txt": "a>1\nb\npytest==3", "tests/test_it.py": "def f():\n  import a"},
+        {"pyproject.toml": HEAD + '[dependency-groups]\ntest = ["a>1"]\ndev = ["pytest-mock"]'},
+        {"pyproject.toml": "", "requirements.txt": "a>1"},
+        {
+            "PKG-INFO": "Name: shop\nVersion: 1\n",
+            "shop.egg-info/PKG-INFO": "Name: shop\nVersion: 1\n",
+            "shop.egg-info/requires.txt": "[zones]\na>1\n\n[other]\nb\n",
+            "test_it.py": "from a import c",
+        },
+    ],
+)
+def test_tasks_of_the_first_rules_get_what_they_were_validated_with(tmp_path, files):
+    lock = {"uv.lock": '[[package]]\nname = "pytest"\nversion = "7"'}
+    assert attempts(tmp_path, files | lock, first_rules=True)[0] == Wanted(
+        ["a>1", "pytest"], [], [], []
+    )
+
+
+@pytest.mark.parametrize("line", ["--index-url=x", "-r x.txt", "./folder", "a; rm x", ""])
+def test_a_requirement_is_never_an_option_or_a_path(tmp_path, line):
+    with pytest.raises(InputError, match="is not a requirement"):
+        attempts(tmp_path, {}, [line])
 
 
 def test_what_cannot_be_followed_is_named(tmp_path, caplog):

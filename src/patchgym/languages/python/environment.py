@@ -18,10 +18,9 @@ from patchgym.environments.cache import cached, key_of, link_or_copy
 from patchgym.environments.prepared import Prepared
 from patchgym.environments.sources import Tree, clean_tree, source_name
 from patchgym.errors import InputError
-from patchgym.languages.python import legacy
 from patchgym.languages.python.bytecode import precompile
 from patchgym.languages.python.installing import Installer, create_venv
-from patchgym.languages.python.interpreters import Interpreter, choose_interpreter
+from patchgym.languages.python.interpreters import Interpreter, choose_interpreter, find_interpreter
 from patchgym.languages.python.locks import pinned_python, supported_pythons
 from patchgym.languages.python.project import Project
 from patchgym.languages.python.pytest_options import usable_options
@@ -60,8 +59,7 @@ def build_environment(environment: Environment) -> Prepared:
     source, workdir = environment.source, environment.workdir
     assert source is not None
     tree = clean_tree(source, environment.tree_digest)
-    install = _install if environment.rules > 1 or environment.as_of else legacy.install
-    python, projects, packages = install(tree, environment)
+    python, projects, packages = _install(tree, environment)
     generated = {path: built for each in projects for path, built in each.generated.items()}
 
     def lay_out_tree(draft: Path) -> None:
@@ -93,11 +91,15 @@ def build_environment(environment: Environment) -> Prepared:
 
 def _install(tree: Tree, environment: Environment) -> tuple[Interpreter, list[Project], Path]:
     root, as_of = tree.path, environment.as_of
+    first_rules = environment.rules == 1 and not as_of
     try:
-        supported, preferred = supported_pythons(root), pinned_python(root)
-        python = choose_interpreter(environment.python, supported, preferred, as_of)
+        supported = supported_pythons(root)
+        if first_rules:
+            python = find_interpreter(environment.python, supported)
+        else:
+            python = choose_interpreter(environment.python, supported, pinned_python(root), as_of)
         installer = Installer.as_of(python, as_of)
-        workspace = Workspace(tree, installer)
+        workspace = Workspace(tree, installer, first_rules=first_rules)
         attempts = workspace.attempts(environment.requirements)
     except (AttributeError, KeyError, TypeError) as error:
         raise InputError(

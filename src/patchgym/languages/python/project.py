@@ -68,7 +68,7 @@ def read_project(tree: Tree, folder: Path, installer: Installer) -> Project:
     return _declared(tree.path, folder)
 
 
-def is_missing(target: Path) -> bool:
+def _is_missing(target: Path) -> bool:
     """Whether a built file belongs here. A compiled copy of a module would hold its fix."""
     source = target.with_name(target.name.partition(".")[0] + ".py")
     return target.parent.is_dir() and not target.exists() and not source.exists()
@@ -135,7 +135,8 @@ def _from_wheel(wheel: Path, root: Path, folder: Path) -> Project:
     for path in (root / folder).rglob("*.py"):
         if path.is_file():
             twins[path.name, path.read_bytes()].append(path.relative_to(root))
-    roots, renamed, generated = [], {}, {}
+    roots, renamed = [], {}
+    generated: dict[str, Path] = {}
     for top in sorted(wheel.iterdir()):
         if top.name == "bin":
             continue  # scripts
@@ -159,7 +160,7 @@ def _from_wheel(wheel: Path, root: Path, folder: Path) -> Project:
     for path in (*wheel.glob("*.py"), *wheel.glob("*.so")):
         if path.suffix == ".so" or not twins[path.name, path.read_bytes()]:
             generated[str(Path(*roots[:1], path.name))] = path
-    generated = {name: path for name, path in generated.items() if is_missing(root / name)}
+    generated = {name: path for name, path in generated.items() if _is_missing(root / name)}
     entry_points = info.read_text("entry_points.txt") or ""
     # A dependency on another folder of the tree names the copy that was built.
     requires = [line.replace(str(wheel.parent), "") for line in info.requires or ()]
@@ -168,12 +169,21 @@ def _from_wheel(wheel: Path, root: Path, folder: Path) -> Project:
 
 def _usual_roots(root: Path, folder: Path) -> list[str]:
     """Where no backend says, the default of them all."""
-    has_src = (root / folder / "src").is_dir() and not (root / folder / "src/__init__.py").exists()
-    return [str(folder / "src" if has_src else folder)]
+    return [
+        str(at)
+        for at in (folder / "src", folder / "lib")
+        if any((root / at).rglob("*.py")) and not (root / at / "__init__.py").exists()
+    ] or [str(folder)]
 
 
 def _declared(root: Path, folder: Path) -> Project:
-    """From `pyproject.toml` alone."""
+    """From a release's metadata, or else from `pyproject.toml` alone."""
+    roots = _usual_roots(root, folder)
+    eggs = [egg for at in (*roots, folder) for egg in (root / at).glob("*.egg-info/PKG-INFO")]
+    if eggs and (root / folder / "PKG-INFO").is_file():
+        info = PathDistribution(eggs[0].parent)
+        entry_points = info.read_text("entry_points.txt") or ""
+        return Project(info.name, info.version, info.requires or [], entry_points, roots)
     pyproject = root / folder / "pyproject.toml"
     table = read_toml(pyproject, "tool", "poetry") | read_toml(pyproject, "project")
     requires = table.get("dependencies", [])
@@ -184,11 +194,10 @@ def _declared(root: Path, folder: Path) -> Project:
             condition = f"({marker}) and " if marker else ""
             requires.append(f"{requirement} ; {condition}extra == '{extra}'")
     name, version = table.get("name", ""), table.get("version", "0")
-    roots = _usual_roots(root, folder)
-    return Project(name, version, requires, declared_entry_points(root / folder), roots)
+    return Project(name, version, requires, _declared_entry_points(root / folder), roots)
 
 
-def declared_entry_points(folder: Path) -> str:
+def _declared_entry_points(folder: Path) -> str:
     table = read_toml(folder / "pyproject.toml", "project")
     groups = {"console_scripts": table.get("scripts", {}), **table.get("entry-points", {})}
     return "".join(

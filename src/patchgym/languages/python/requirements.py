@@ -28,6 +28,11 @@ _TOOLS = re.compile(
     r"|pre-commit.*|(based)?pyright|pylint|pyrefly|ruff|.*sphinx.*|tox(-.*)?|twine|ty|types-.*|uv"
     r"|pytest-(black|checkdocs|enabler|flake8|flakes|isort|mypy|pep8|pylint|pycodestyle|ruff|sugar)"
 )
+# Tasks files that name no edition of the rules were validated with less, and with no lock file.
+_FIRST_FOR_TESTS = re.compile(r"test(s|ing)?")
+_FIRST_TOOLS = re.compile(
+    rf"{_TOOLS.pattern}|coverage|pycodestyle|pytest-(cov|random.*|rerunfailures|runner|xdist)"
+)
 _LOCAL = re.compile(r"(\./[^[]*)(\[.*])?")
 _IMPORT = re.compile(rb"""(?m)(?:^\s*(?:from|import)\s+|importorskip\(['"])(\w+)""")
 
@@ -50,8 +55,9 @@ def checked(requirements: Iterable[str]) -> list[str]:
 class Workspace:
     """The project at a tree's root, and those in the tree that it depends on."""
 
-    def __init__(self, tree: Tree, installer: Installer) -> None:
+    def __init__(self, tree: Tree, installer: Installer, *, first_rules: bool = False) -> None:
         self._root, self._python = tree.path, installer.python.version
+        self._first_rules = first_rules
         self.projects: dict[Path, Project] = {}
         self._declared: dict[Path, Declarations] = {}
         folders = [Path()]
@@ -79,6 +85,10 @@ class Workspace:
             self._expand(uv.get("override-dependencies", ())),
         )
         locked = locks.locked_versions(self._root)
+        if self._first_rules:
+            locked, constraints, overrides = [], [], []
+        if not self.projects[Path()].name and (self._first_rules or chosen is not None):
+            own += self._expand(self._declared[Path()].lists["main"])
 
         def pinned(needs: list[Requirement]) -> Wanted:
             return Wanted(
@@ -87,8 +97,6 @@ class Workspace:
 
         if chosen is not None:
             tests = self._expand(checked(chosen))
-            if not self.projects[Path()].name:
-                own += self._expand(self._declared[Path()].lists["main"])
             named = set(map(_name, tests))
             own, constraints, overrides = (
                 [need for need in needs if _name(need) not in named]
@@ -115,13 +123,14 @@ class Workspace:
         plugins = configuration_of(self._root).get("required_plugins", [])
         lines = plugins.split() if isinstance(plugins, str) else list(plugins)
         lines += [line for at in self.projects for line in self._listed(at, for_tests=True)]
+        tools = _FIRST_TOOLS if self._first_rules else _TOOLS
         needs = [
             need
             for need in self._expand(lines)
-            if is_imported(need) or not _TOOLS.fullmatch(_name(need))
+            if is_imported(need) or not tools.fullmatch(_name(need))
         ]
         # Other lists are for docs, benchmarks and optional features, which tests may cover.
-        known = set(map(_name, needs))
+        known = {*map(_name, needs), *["pytest"] * self._first_rules}
         for folder in self.projects:
             for need in self._expand(self._listed(folder, for_tests=False)):
                 if is_imported(need) and _name(need) not in known:
@@ -134,8 +143,9 @@ class Workspace:
         project = self.projects[folder]
         extras = re.findall(r"""extra\s*==\s*["']([\w.-]+)""", " ".join(project.requires))
         lists = [(extra, [f"./{folder}[{extra}]"]) for extra in sorted(set(extras))]
+        names = _FIRST_FOR_TESTS if self._first_rules else _FOR_TESTS
         for name, lines in (*lists, *self._declared[folder].lists.items()):
-            if bool(_FOR_TESTS.fullmatch(name)) == for_tests:
+            if bool(names.fullmatch(name)) == for_tests:
                 yield from lines
 
     def _expand(self, lines: Iterable[str], extras: tuple[str, ...] = ()) -> list[Requirement]:

@@ -93,8 +93,9 @@ class _Miner:
         waiting = find_candidates(trial.history, language, trial.settings, self.unfit)
         while True:
             # Never more at once than tasks are missing, so that no race decides which stay.
+            wanted = islice(waiting, limit and limit - len(self.tasks))
             with reporting("looking for commits that change source and tests"):
-                batch = await in_thread(list, islice(waiting, limit and limit - len(self.tasks)))
+                batch = await in_thread(list[Candidate], wanted)
             if not batch:
                 return
             self.verdicts |= {candidate.commit.sha: None for candidate in batch}
