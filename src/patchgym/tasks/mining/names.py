@@ -22,6 +22,7 @@ _DECLARED = re.compile(r"\b(?:def|class|func(?: \([^)]*\))?|function|type|const|
 _ASSIGNED = re.compile(r"(?m)^(\w+)(?:: [^=\n]+)? +:?= ")
 # A parameter, an attribute, a key or an option.
 _FIELD = re.compile(r"(?m)(?:\.|[(,] ?|^)(\w+)(?:\??:|=| =)(?!=)|\b(?:options|opts?)\.(\w+)")
+_TEST_PARAMETERS = re.compile(r"\bdef test\w*\(([^)]*)")
 _UNQUALIFIED = re.compile(r"(?<![\w.])\w+")
 
 
@@ -31,7 +32,8 @@ def new_names(task: Task, failures: Iterable[str], old_code: str) -> set[str]:
     modules = {PurePosixPath(file.path).stem for file in parse_patch(task.fix) if not file.old_path}
     missing = {"".join(groups) for text in failures for groups in _MISSING.findall(text)}
     defined = _defined(source) | set(map("".join, _FIELD.findall(source))) | modules
-    unheard_of = defined - _defined(tests) - set(_WORD.findall(old_code))
+    own = {*_defined(tests), *_WORD.findall(" ".join(_TEST_PARAMETERS.findall(tests)))}
+    unheard_of = defined - own - set(_WORD.findall(old_code))
     needed = missing & (defined | set(_UNQUALIFIED.findall(source))) | unheard_of
     return {name for name in needed & {*_WORD.findall(tests)} if not name.startswith("__")}
 

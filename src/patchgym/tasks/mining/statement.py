@@ -106,5 +106,10 @@ def _summary(message: str) -> str:
 
 
 def _first_two(paragraphs: Iterable[str]) -> list[str]:
-    worded = [each.strip() for each in paragraphs if re.search(r"\w", each)]
-    return [each for each in worded[:2] if len(each) <= LONGEST_PARAGRAPH]
+    # A squashed branch lists its commits, and the first is often the subject again.
+    worded = [
+        re.sub(r"\A\* (?!.*\n\* )", "", each.strip())
+        for each in paragraphs
+        if re.search(r"\w", each)
+    ]
+    return [each for each in dict.fromkeys(worded[:2]) if len(each) <= LONGEST_PARAGRAPH]
