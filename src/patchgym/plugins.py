@@ -35,6 +35,8 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
     },
     "agent": {
         "tool": "patchgym.agents.tool:ToolAgent",
+        "repair": "patchgym.agents.repair.agent:RepairAgent",
+        "search": "patchgym.agents.repair.search:Search",
         "editor": "patchgym.agents.editor:Editor",
         "command": "patchgym.agents.command:CommandAgent",
         "codex": "patchgym.agents.presets:Codex",

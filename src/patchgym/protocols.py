@@ -91,6 +91,14 @@ class Model(Protocol):
     def room(self, messages: Sequence[Message], *, tools: Sequence[Tool] = ()) -> int:
         """How many tokens of the context this prompt would leave."""
 
+    @property
+    def can_score(self) -> bool: ...
+
+    async def score(
+        self, messages: Sequence[Message], replies: Sequence[str]
+    ) -> list[tuple[float, ...]]:
+        """The log-probs of each reply's tokens, or none where it cannot be scored. No Call."""
+
 
 class AgentProgram(Protocol):
     """Works on a task. Returns its answer where the task asks for a text, such as a flag."""

@@ -76,7 +76,7 @@ async def test_it_uses_no_more_than_the_hint_allows(sandbox, hint, withheld):
 
 
 async def test_it_refuses_a_task_without_a_hint(sandbox):
-    with pytest.raises(InputError, match="use the agent 'tool'"):
+    with pytest.raises(InputError, match="use the agent 'repair'"):
         await edit(sandbox, "", "none")
 
 
@@ -99,4 +99,16 @@ async def test_a_demonstration_restores_the_file_byte_for_byte(
     task = Task(id="t", hint=hint, location=place, fix=make_patch("m.py", buggy, fixed))
     await sandbox.write("m.py", buggy)
     assert len(await demonstration(Editor(), task, sandbox, chat_for(), Budgets())) == 1
+    assert await sandbox.read("m.py") == fixed
+
+
+async def test_the_neighbour_of_a_deleted_line_is_not_called_wrong(sandbox):
+    fixed = FIXED.encode("latin-1")
+    buggy = fixed.replace(b"        self.steps += 1\n", b"")
+    place = Location(file="m.py", function="step", function_lines=(6, 10), lines=(10, 10))
+    task = Task(id="t", hint="line", location=place, fix=make_patch("m.py", buggy, fixed))
+    await sandbox.write("m.py", buggy)
+    [call] = await demonstration(Editor(), task, sandbox, chat_for(), Budgets())
+    prompt = chat_for().decode(call.prompt_ids)
+    assert "missing next to:\nreturn self.count" in prompt and "Wrong" not in prompt
     assert await sandbox.read("m.py") == fixed

@@ -260,3 +260,22 @@ async def test_a_trained_run_is_evaluated_and_gated_against_its_start(tmp_path):
         assert gate_pair(*outs)["verdict"] == verdict
     base, trained = (RunFolder(out).episodes()[0]["outcome"]["episode"]["calls"][0] for out in outs)
     assert base["logprobs"] != trained["logprobs"]
+
+
+async def test_the_gate_compares_a_model_with_the_baseline_at_equal_attempts(tmp_path, endpoint):
+    write_tasks(path := tmp_path / "tasks.jsonl", (await sample_tasks(tmp_path / "shop"))[2:])
+
+    async def evaluate(name, *flags):
+        words = ["eval", path, "--split", "all", "--out", tmp_path / name, "--json", *flags]
+        done = await asyncio.to_thread(CliRunner().invoke, app, list(map(str, words)))
+        return json.loads(done.stdout) if done.exit_code == 0 else str(done.exception)
+
+    search = await evaluate("search", "--agent", "search", "--attempts", "8")
+    assert (search["model"], search["resolved"], search["sampled_tokens"]) == ("none", 2, 0)
+    assert max(search["within_attempts"].values()) == 1
+    model = await evaluate("model", "--model", endpoint.url, "--attempts", "8")
+    assert (model["agent"], model["resolved"]) == ("repair", 0)
+    result = gate_pair(tmp_path / "search", tmp_path / "model")
+    assert (result["agents"], result["effect"]) == (["search", "repair"], -1)
+    assert "uses no model" in await evaluate("x", "--agent", "search", "--model", endpoint.url)
+    assert "needs a model" in await evaluate("x", "--agent", "tool")

@@ -1,4 +1,5 @@
 import asyncio
+from types import SimpleNamespace
 
 from patchgym.records import Sample, SampleRequest
 from patchgym.rollout.actors import Rounds
@@ -22,6 +23,6 @@ async def test_a_round_is_sorted_and_looks_at_each_call_only_a_few_times():
                 await asyncio.sleep(0)
             await rounds.sample(Watched((1,), 1, seed=number, episode=f"{number:03}"))
 
-    rounds = Rounds(sample)
+    rounds = Rounds(SimpleNamespace(sample=sample))
     await asyncio.gather(*map(episode, range(100)))
     assert sent == list(range(100)) and len(looks) < 10 * 100

@@ -351,3 +351,16 @@ async def test_a_stream_grows_into_the_sample_and_closing_it_ends_the_call(serve
         await sampler.close()
         with pytest.raises(FaultError, match="closed"):
             await anext(stream)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+async def test_given_replies_are_scored_in_one_prefix_tree(serve, family):
+    replies = [(7, 8, 9), (7, 8), (7, 8, 10, 11), (12,)]
+    requests = [SampleRequest((*PROMPT, *ids), 1, 0, scored=len(ids)) for ids in replies]
+    async with serve(family) as (sampler, model):
+        *scored, drawn = await asyncio.gather(
+            *map(sampler.sample, [*requests, SampleRequest(PROMPT, 3, 0)])
+        )
+        assert sampler.can_score and sampler.counters.computed <= len(PROMPT) + 6 + 2
+    for sample, ids in zip([*scored, drawn], [*replies, drawn.token_ids], strict=True):
+        assert sample.logprobs == pytest.approx(plain_logprobs(model, PROMPT, ids), abs=1e-4)

@@ -14,7 +14,10 @@ from patchgym.sampling.settings import SamplingSettings
 @runtime_checkable
 class Demonstrates(Protocol):
     async def demonstrate(self, task: Task, sandbox: Sandbox) -> list[Message]:
-        """The replies that make this agent apply the trusted fix, or none if no replies can."""
+        """The replies that make this agent apply the trusted fix, or none if no replies can.
+
+        One with a `weight` of 0, such as a wrong first try, is not trained on.
+        """
 
 
 class _PlayedModel(ChatModel):
@@ -38,7 +41,7 @@ async def demonstration(
     if not isinstance(agent, Demonstrates):
         raise InputError(
             "SFT on gold patches, as in a warm start, needs an agent with a `demonstrate` method, "
-            "such as `tool` or `editor`; choose one of those"
+            "such as `repair`, `tool` or `editor`; choose one of those"
         )
     replies = await agent.demonstrate(task, sandbox)
     if not replies:
@@ -48,4 +51,5 @@ async def demonstration(
         await agent(task, sandbox, model)
     except BudgetSpent:
         return []
-    return model.calls
+    played = zip(model.calls, replies, strict=False)
+    return [call for call, reply in played if reply.get("weight") != 0]

@@ -2,11 +2,13 @@
 
 With the `line` hint the answer is the corrected line or lines. With `function` or `file` it is
 the wrong lines, each after "- ", and then what replaces them, each after "+ ".
+Where there is no hint, as in `fix`, the suspects of fault localisation stand in for one, in turn.
 """
 
 import ast
 import io
 import tokenize
+from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import takewhile
@@ -14,11 +16,15 @@ from itertools import takewhile
 from pydantic import Field
 
 from patchgym import settings
+from patchgym.agents.attempts import Attempts
 from patchgym.agents.fixes import trusted_changes
+from patchgym.agents.repair.checkout import Checkout, Diagnoses
+from patchgym.agents.repair.localisation import Suspect
 from patchgym.chat.messages import assistant, system, user
 from patchgym.errors import InputError
+from patchgym.patches import parse_patch
 from patchgym.protocols import Model, Sandbox
-from patchgym.records import Message, Task
+from patchgym.records import Location, Message, Task
 
 
 class Editor:
@@ -28,12 +34,31 @@ class Editor:
 
     def __init__(self, settings: Settings | None = None) -> None:
         self.settings = settings or self.Settings()
+        self.diagnoses = Diagnoses()
 
     async def __call__(self, task: Task, sandbox: Sandbox, model: Model) -> None:
         path = _path(task)
         page = _Page.of(task, await sandbox.read(path))
         reply = await model.chat(self._prompt(task, page))
         await sandbox.write(path, page.edited(reply.text))
+
+    async def attempt(self, task: Task, sandbox: Sandbox, model: Model, attempts: Attempts) -> None:
+        if task.location and task.hint != "none":
+            await self(task, sandbox, model)
+            return
+        diagnosis = await self.diagnoses.of(task, sandbox)
+        checkout = Checkout(task, sandbox, diagnosis, attempts)
+        hint = "function" if task.hint in ("file", "function") else "line"
+        for place in _guesses(diagnosis.suspects, hint):
+            guessed = task.model_copy(update={"hint": hint, "location": place, "fix": b""})
+            source = diagnosis.sources[place.file]
+            page = _Page.of(guessed, source.data)
+            reply = await model.chat(self._prompt(guessed, page))
+            candidate = (source.edit_to(page.edited(reply.text)),)
+            if checkout.objection(candidate):
+                continue
+            if (await checkout.test(candidate)).passed or not attempts.left:
+                break
 
     async def demonstrate(self, task: Task, sandbox: Sandbox) -> list[Message]:
         path, changes = _path(task), await trusted_changes(task, sandbox)
@@ -47,23 +72,44 @@ class Editor:
         parts = [_head(task.statement, self.settings.statement_chars), page.show(page.shown)]
         if page.marked is None:
             return [system(_FIND_AND_FIX), user("\n\n".join(filter(None, parts)))]
-        parts.append("Wrong line:\n" + page.show(list(page.marked), page.indent(page.marked.start)))
-        return [system("Fix the line."), user("\n\n".join(filter(None, parts)))]
+        task_is, label = _ADD if _only_adds(task.fix) else _REWRITE
+        parts.append(f"{label}\n{page.show(list(page.marked), page.indent(page.marked.start))}")
+        return [system(task_is), user("\n\n".join(filter(None, parts)))]
 
 
 _FIND_AND_FIX = "Fix the bug. Answer:\n- wrong line\n+ right line"
+_REWRITE = "Fix the line.", "Wrong line:"
+_ADD = "Repeat the line, with the missing code before or after it.", "Code is missing next to:"
+
+
+def _only_adds(fix: bytes) -> bool:
+    """Then the hint's line is right, and is only the neighbour of what is missing."""
+    signs = {line[:1] for file in parse_patch(fix) for hunk in file.hunks for line in hunk.lines}
+    return b"+" in signs and b"-" not in signs
+
+
+def _guesses(suspects: Sequence[Suspect], hint: str) -> list[Location]:
+    guesses = []
+    for each in suspects:
+        bounds = each.span.start + 1, each.span.stop
+        place = Location(file=each.source.path, function=each.name or None, function_lines=bounds)
+        body = list(each.lines.items())[len(each.lines) > 1 and bool(each.name) :]
+        lines = [(score, {"lines": (at + 1, at + 1)}) for at, score in body]
+        for score, update in lines if hint == "line" else [(each.score, {})]:
+            guesses.append((score, place.model_copy(update=update)))
+    return [place for _, place in sorted(guesses, key=lambda guess: -guess[0])]
 
 
 def _path(task: Task) -> str:
     if task.location is None:
         raise InputError(
             f"task {task.id}: the editor must be told where the bug is, and this task does not "
-            "know, as none without a gold patch does. Use another agent, such as 'tool'"
+            "know, as none without a gold patch does. Use another agent, such as 'repair'"
         )
     if task.hint == "none":
         raise InputError(
             f"task {task.id}: the editor must be told where the bug is, and this task's hint is "
-            "'none'. Make the tasks with --hint line, function or file, or use the agent 'tool'"
+            "'none'. Make the tasks with --hint line, function or file, or use the agent 'repair'"
         )
     return task.location.file
 

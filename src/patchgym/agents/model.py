@@ -1,12 +1,15 @@
 """The model as an episode sees it: held to its budgets, with every call recorded."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import starmap
 
 from pydantic import Field
 
 from patchgym.chat.history import History
+from patchgym.chat.messages import assistant
 from patchgym.chat.template import Chat, Prompt
 from patchgym.errors import BudgetSpent, faults_as
 from patchgym.protocols import Sampler
@@ -29,6 +32,8 @@ class Budgets(Settings):
 class Ledger:
     """An episode's calls, and what they leave of its budgets."""
 
+    can_score = False
+
     def __init__(self, sampling: SamplingSettings, budgets: Budgets, seed: int) -> None:
         self.calls: list[Call] = []
         self._sampling = sampling
@@ -36,6 +41,11 @@ class Ledger:
         self._seed = seed
         self._started = 0
         self._running: list[int] = []  # the token limits of calls in flight
+
+    async def score(
+        self, messages: Sequence[Message], replies: Sequence[str]
+    ) -> list[tuple[float, ...]]:
+        return [() for _ in replies]
 
     @contextmanager
     def _call(self, room: int, max_tokens: int | None) -> Iterator[tuple[int, int, int]]:
@@ -104,6 +114,23 @@ class RecordingModel(ChatModel):
         super().__init__(chat, sampling, budgets, seed)
         self._sampler = sampler
         self._episode = episode
+        self.can_score = getattr(sampler, "can_score", False)
+
+    async def score(
+        self, messages: Sequence[Message], replies: Sequence[str]
+    ) -> list[tuple[float, ...]]:
+        prompt = self._history.prompt(messages)
+
+        async def score(number: int, reply: str) -> tuple[float, ...]:
+            ids = self._chat.completion(prompt, assistant(reply))
+            if not self.can_score or len(prompt.ids) + len(ids) >= self._budgets.context:
+                return ()
+            whole = prompt.ids.then(ids).whole()
+            request = SampleRequest(whole, 1, number, episode=self._episode, scored=len(ids))
+            with faults_as("sampler"):
+                return (await self._sampler.sample(request)).logprobs
+
+        return await asyncio.gather(*starmap(score, enumerate(replies)))
 
     async def _draw(self, prompt: Prompt, seed: int, limit: int) -> Call:
         request = SampleRequest(

@@ -14,25 +14,34 @@ from patchgym.cli.output import JsonFlag, SetFlag, finish, note
 from patchgym.errors import InputError, PatchgymError
 
 if TYPE_CHECKING:
+    from patchgym.evaluation.settings import BaselineSettings
     from patchgym.evaluation.verify import Verification
 
 app = typer.Typer()
 
+ModelFlag = Annotated[
+    str | None, typer.Option(help="A hub id, a model or run folder, or an OpenAI-compatible URL.")
+]
 RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run or an evaluation.")]
 
 
 @app.command("eval")
 def evaluate(
     tasks: Annotated[Path, typer.Argument(help="A tasks file.")],
-    model: Annotated[
-        str, typer.Option(help="A hub id, a model or run folder, or an OpenAI-compatible URL.")
-    ],
+    *,
+    model: ModelFlag = None,
     out: Annotated[Path, typer.Option(help="A new folder for the traces and the summary.")],
     recipe: Annotated[
         Path | None,
         typer.Option(metavar="FILE|RUN", help="Play episodes as this recipe or run does."),
     ] = None,
     agent: Annotated[str | None, typer.Option(help="The agent program. Default: tool.")] = None,
+    attempts: Annotated[
+        int | None, typer.Option(help="Test up to this many patches for each task, as fix does.")
+    ] = None,
+    show_tests: Annotated[
+        bool, typer.Option("--show-tests", help="Give the agent the tests that a task hides.")
+    ] = False,
     split: Annotated[
         str | None, typer.Option(help="train, validation, test or all. Default: test, else all.")
     ] = None,
@@ -47,19 +56,11 @@ def evaluate(
 ) -> None:
     """Score a model on tasks, and keep every episode."""
     from patchgym.evaluation.baseline import run_baseline
-    from patchgym.evaluation.settings import BaselineSettings
-    from patchgym.overrides import apply_overrides
     from patchgym.tasks.store import TaskFile
 
     flags = {"model.name": model, "agent.name": agent, "split": split, "samples": samples}
-    flags |= {"hint": hint, "limit": limit}
-    given = {key: value for key, value in flags.items() if value is not None}
-
-    def flagged(table: dict[str, Any]) -> dict[str, Any]:
-        return apply_overrides(apply_overrides(table, overrides), given)
-
-    start = _tables_of(recipe, flagged({})) if recipe else {}
-    settings = BaselineSettings.check(flagged(start), "eval")
+    flags |= {"hint": hint, "limit": limit, "attempts": attempts, "show_tests": show_tests or None}
+    settings = evaluation_settings("eval", flags, overrides, recipe)
     summary = asyncio.run(run_baseline(TaskFile(tasks), settings, out, resume=resume))
     result, text = summary | {"out": out}, _summary_text(summary, out)
     if summary["graded"]:
@@ -148,6 +149,26 @@ def view(
         server.serve_forever()
 
 
+def evaluation_settings(
+    command: str, flags: dict[str, Any], overrides: list[str] | None, recipe: Path | None
+) -> "BaselineSettings":
+    """Flags win over `--set`, and that over the recipe."""
+    from patchgym.evaluation.recipes import tables_for_attempts
+    from patchgym.evaluation.settings import BaselineSettings
+    from patchgym.overrides import apply_overrides
+
+    def flagged(table: dict[str, Any]) -> dict[str, Any]:
+        named = {key: value for key, value in flags.items() if value is not None}
+        return apply_overrides(apply_overrides(table, overrides), named)
+
+    given = flagged({})
+    if recipe:
+        start = _tables_of(recipe, given)
+    else:
+        start = tables_for_attempts(given) if given.get("attempts") else {}
+    return BaselineSettings.check(flagged(start), command)
+
+
 def _tables_of(recipe: Path, flags: dict[str, Any]) -> dict[str, Any]:
     from patchgym.config.recipe import load_recipe
     from patchgym.evaluation.recipes import episode_tables, stored_tables
@@ -193,6 +214,8 @@ def _summary_text(summary: dict[str, Any], out: Path) -> str:
         for table in (summary["by_repo"], summary["by_bug_kind"]):
             if len(table) > 1:
                 rows += [(f"  {name}", _rate(figures)) for name, figures in table.items()]
+        within = summary["within_attempts"].items()
+        rows += [(f"by attempt {k}", f"{share:6.1%}") for k, share in within]
         rows += [(f"pass@{k}", f"{share:6.1%}") for k, share in summary["pass_at"].items()]
         rows.append(("mean reward", f"{summary['reward']:.3f}"))
     stages = ", ".join(f"{count} at {stage}" for stage, count in summary["faults_by_stage"].items())
@@ -211,6 +234,8 @@ def _pair_text(result: dict[str, Any]) -> str:
         return "\n".join([*result["reasons"], "verdict: refused"])
     low, high = (100 * end for end in result["interval"])
     hint = f", hint: {result['hint']}" if result["hint"] else ""
+    if result["attempts"]:
+        hint += ", {} against {}, attempts: {}".format(*result["agents"], result["attempts"])
     lines = [
         f"{result['base']:.1%} -> {result['new']:.1%} on {result['tasks']} tasks "
         f"in {result['clusters']} clusters{hint}",

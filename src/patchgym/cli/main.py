@@ -10,13 +10,13 @@ from typing import Annotated
 import typer
 
 from patchgym import __version__
-from patchgym.cli import doctor, evaluate, grade, sandbox, serve, tasks, train
+from patchgym.cli import doctor, evaluate, fix, grade, sandbox, serve, tasks, train
 from patchgym.cli.output import note, print_json_error
 from patchgym.errors import PatchgymError, describe, is_out_of_memory, without_credentials
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-for commands in (train, tasks, grade, sandbox, evaluate, serve, doctor):
+for commands in (fix, train, tasks, grade, sandbox, evaluate, serve, doctor):
     app.add_typer(commands.app)
 
 

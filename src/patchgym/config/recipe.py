@@ -35,12 +35,17 @@ _any_case = BeforeValidator(lambda name: name if ":" in str(name) else str(name)
 class TaskSettings(Settings):
     path: str | None = None
     """A tasks file, from `tasks make` or `tasks import`."""
+    show_tests: bool = False
+    """Give the agent even the tests that a task adds for grading, such as a mined fix's."""
     hint: Hint | None = None
     """How much of the bug's location the agent is told. By default, each task's own level."""
     require_controls: bool = False
     """Run every task's controls before the first step, and refuse to train if any fails."""
     allow_changed_environments: bool = False
     """Resume even if an environment or image is not the one that the run started with."""
+
+    def of(self, tasks: TaskFile, *splits: str) -> Selection:
+        return Selection.of(tasks, *splits, hint=self.hint, show_tests=self.show_tests)
 
 
 class TaskSamplerChoice(Choice):
@@ -136,11 +141,11 @@ class Recipe(EpisodeSettings):
         return self.is_rl or bool(self.tasks.path)
 
     def training_tasks(self, tasks: TaskFile) -> Selection:
-        return Selection.of(tasks, "train", hint=self.tasks.hint)
+        return self.tasks.of(tasks, "train")
 
     def held_out_tasks(self, tasks: TaskFile) -> Selection:
         splits = [self.eval.split] if self.eval.split else ["validation", "test"]
-        return Selection.of(tasks, *splits, hint=self.tasks.hint).evenly(self.eval.limit)
+        return self.tasks.of(tasks, *splits).evenly(self.eval.limit)
 
     def steps_on(self, tasks: TaskFile) -> int:
         if self.train.steps is not None:

@@ -15,14 +15,15 @@ name = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 [tasks]
 path = "tasks.jsonl"
-hint = "line"  # a model this small must be told where the bug is
+hint = "none"
 
 [agent]
-name = "editor"  # one call, which rewrites the wrong line
-statement_chars = 120
+name = "repair"  # runs the tests, finds suspects, and tries short edits, as `fix` does
+tries = 2
+ranked = 0  # in training, so that every reward is for an edit that the model wrote
 
 [sampling]
-max_tokens = 40
+max_tokens = 64
 
 # SFT on the trusted fixes. RL needs some successes to learn from.
 [warm_start]

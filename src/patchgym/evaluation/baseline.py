@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from patchgym import plugins
+from patchgym.agents.attempts import Attempts
 from patchgym.concurrency import map_bounded
 from patchgym.environments.cache import key_of
 from patchgym.errors import FaultError, InputError, PatchgymError
 from patchgym.evaluation.lineage import lineage, run_of
 from patchgym.evaluation.reports import write_reports
-from patchgym.evaluation.scoring import jobs_of
+from patchgym.evaluation.scoring import jobs_of, play_attempts
 from patchgym.evaluation.settings import BaselineSettings, chosen_tasks
 from patchgym.evaluation.subjects import check_model, open_subject
 from patchgym.evaluation.summary import latest
@@ -22,7 +23,7 @@ from patchgym.files import writing
 from patchgym.records import Outcome, Task
 from patchgym.rollout.actors import Actor, Job
 from patchgym.rollout.runner import Runner
-from patchgym.rollout.setup import open_runner
+from patchgym.rollout.setup import needs_model, open_runner
 from patchgym.runs.folder import LogRecord, RunFolder
 from patchgym.runs.keys import Trait, differences, keys_with
 from patchgym.runs.writer import RunWriter, check_free
@@ -113,7 +114,8 @@ def _start(
             raise _changed(run, f"the model's {changes[0]}")
         run.event("resumed")
         return
-    ancestry = lineage([settings.model.name, *settings.trained_in], tasks)
+    models = [settings.model.name, *settings.trained_in] if needs_model(settings.agent) else []
+    ancestry = lineage(models, tasks)
     if seen := ancestry["trained_on"]:
         log.warning("the model was trained on %d of these tasks, so `gate` will refuse", len(seen))
     run.event(
@@ -162,9 +164,20 @@ class _Player:
                 )
             await self._record_environments(group[0].task for group in batch)
             jobs = [job for group in batch for job in group]
-            outcomes = await self._runner.run(jobs, self._actor, on_outcome=self._record)
+            outcomes = await self._play(jobs)
             self._run.commit()
             fault = outcomes[-1].fault if all(outcome.fault for outcome in outcomes) else None
+
+    async def _play(self, jobs: Sequence[Job]) -> list[Outcome]:
+        if (limit := self._settings.attempts) is None:
+            return await self._runner.run(jobs, self._actor, on_outcome=self._record)
+
+        async def play(job: Job) -> Outcome:
+            outcome = await play_attempts(self._runner, self._actor, job, Attempts(limit))
+            self._record(job, outcome)
+            return outcome
+
+        return await map_bounded(play, jobs, self._runner.width)
 
     def _pending(self, faulted: bool) -> Iterator[list[Job]]:
         def is_due(row: LogRecord | None) -> bool:

@@ -112,6 +112,8 @@ def gate_pair(base_path: str | Path, new_path: str | Path) -> dict[str, Any]:
         else 0,
         "clusters": len({then.cluster for then, _ in pairs}),
         "hint": started["hint"],
+        "attempts": new.recipe.get("attempts"),
+        "agents": [run.events("started")[0]["agent"] for run in (base, new)],
         "by_repo": {repo: _scores([p for p in pairs if p[0].repo == repo]) for repo in repos},
         "checked_runs": [run["path"] for run in started["runs"]],
         "unchecked_origins": started["origins"],
@@ -153,8 +155,13 @@ def _unfit(run: RunFolder) -> Iterator[str]:
 
 
 def _unlike(base: RunFolder, new: RunFolder) -> Iterator[str]:
-    for difference in differences(base.recipe, new.recipe, ignore=keys_with(Trait.COMPARES)):
-        yield f"the settings differ: {difference}"
+    free = keys_with(Trait.COMPARES)
+    if base.recipe.get("attempts") or new.recipe.get("attempts"):
+        free += keys_with(Trait.CONTENDS)
+    for difference in differences(base.recipe, new.recipe, ignore=free):
+        is_agent = difference.startswith(("agent.name ", "attempts "))
+        remedy = "; to compare two agents, give both the same --attempts" * is_agent
+        yield f"the settings differ: {difference}{remedy}"
     if len({run.events("started")[0]["tasks_digest"] for run in (base, new)}) > 1:
         yield "the tasks differ; evaluate both on one file, with one --split, --limit and --hint"
         return

@@ -8,6 +8,7 @@ from typing import Any
 
 from patchgym import plugins
 from patchgym.errors import InputError
+from patchgym.evaluation.lineage import run_of
 from patchgym.runs.folder import RunFolder
 from patchgym.runs.keys import Trait, keys_with
 from patchgym.sandbox.pool import SandboxSettings
@@ -33,6 +34,27 @@ def episode_tables(recipe: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[
             tables[kind] = {key: value for key, value in table.items() if key in common}
     if hint := _value(recipe, "tasks", "hint") or recipe.get("hint"):
         tables["hint"] = hint
+    if _value(recipe, "tasks", "show_tests") or recipe.get("show_tests"):
+        tables["show_tests"] = True
+    return tables
+
+
+def tables_for_attempts(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """How `fix` uses a model by default: as its run did, or else through the agent `repair`."""
+    model = _value(flags, "model", "name")
+    if model is None:
+        return {} if _value(flags, "agent", "name") else {"agent": {"name": "search"}}
+    run, path = run_of(str(model)), Path(str(model)).expanduser()
+    if run is None and has_tables(path):  # an export that has left its run behind
+        return stored_tables(path, flags)
+    if run and _value(run.recipe, "tasks", "path"):
+        return stored_tables(run.path, flags)
+    if str(_value(flags, "agent", "name") or "repair").lower() != "repair":
+        return {}
+    tables: dict[str, Any] = {"agent": {"name": "repair"}, "sampling": {"temperature": 0.6}}
+    if "://" not in str(model):  # a small model that does not know the format goes on and on
+        tables["sampling"]["max_tokens"] = 128
+        tables["chat"] = {"thinking": False}
     return tables
 
 

@@ -6,6 +6,7 @@ from itertools import chain, zip_longest
 from typing import Any
 
 from patchgym import plugins
+from patchgym.agents.attempts import UNTESTED
 from patchgym.concurrency import map_bounded
 from patchgym.environments.cache import REFUSAL
 from patchgym.errors import InputError
@@ -28,6 +29,7 @@ async def regrade(
     # A flag's secret is never stored, and a prompt's reward function is the user's own code.
     repairs = {entry.id for entry in tasks.entries if entry.kind == "repair"} if tasks else ()
     rows = [r for r in run.episodes(outcomes=False) if r["task_id"] in repairs and not r["fault"]]
+    rows = [row for row in rows if row["reason"] not in UNTESTED]
     if tasks is None or not rows:
         raise InputError(f"{run.path} holds no graded patch; leave out --regrade")
     chosen = _sample(rows, count)

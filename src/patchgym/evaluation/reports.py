@@ -18,6 +18,7 @@ def write_reports(run: RunWriter, tasks: TaskFile) -> dict[str, Any]:
     summary = {
         **{key: started[key] for key in ("model", "agent", "hint")},
         "samples": run.recipe["samples"],
+        "attempts": run.recipe.get("attempts"),
         **summarise(episodes),
         "seconds": _seconds(run.events(), episodes),
         "mixed_tasks": len(mixed),

@@ -1,19 +1,57 @@
 """The one way to score a model, during training, in `eval` and in `evaluate`."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
+from patchgym.agents.attempts import UNTESTED, Attempts
 from patchgym.evaluation.summary import score_episodes
 from patchgym.learner.terms import Outputs, Term
-from patchgym.records import Outcome, Task, derive_seed
-from patchgym.rollout.actors import Job
+from patchgym.records import Call, Outcome, Task, derive_seed
+from patchgym.rollout.actors import Actor, Job
+from patchgym.rollout.runner import Runner
 from patchgym.runs.writer import headline_of
+
+_MOST_IDLE = 4  # episodes in a row that bring nothing new to test
 
 
 def jobs_of(task: Task, name: str, samples: Iterable[int], seed: int) -> list[Job]:
     """A task has the same seeds in every evaluation, so that luck explains less of a difference."""
     return [Job(task, f"{name}.{at}", at, derive_seed(seed, task.id, at)) for at in samples]
+
+
+async def play_attempts(runner: Runner, actor: Actor, job: Job, attempts: Attempts) -> Outcome:
+    """Episode after episode, until one resolves the task or the attempts are spent, as one."""
+    played: list[Outcome] = []
+    idle = 0
+    while attempts.left > 0 and idle < _MOST_IDLE:
+        seed, left = derive_seed(job.seed, len(played)) if played else job.seed, attempts.left
+        [outcome] = await runner.run([replace(job, seed=seed, attempts=attempts)], actor)
+        played.append(outcome)
+        attempts.end()
+        idle = 0 if attempts.left < left else idle + 1
+        if outcome.grade is None or outcome.grade.resolved or (idle and not outcome.episode.calls):
+            break
+    calls: list[Call] = []
+    seconds: dict[str, float] = defaultdict(float)
+    for outcome in played:
+        start = len(calls)
+        for call in outcome.episode.calls:
+            moved = None if call.continues is None else start + call.continues
+            calls.append(call.model_copy(update={"continues": moved}))
+        for phase, spent in outcome.seconds.items():
+            seconds[phase] += spent
+    told = [each for each in played if each.grade is None or each.grade.reason not in UNTESTED]
+    final = (told or played)[-1]
+    return final.model_copy(
+        update={
+            "episode": final.episode.model_copy(update={"calls": tuple(calls)}),
+            "retried": tuple(fault for each in played for fault in each.retried),
+            "seconds": dict(seconds),
+            "attempts": len(attempts.tested),
+        }
+    )
 
 
 def score_outcomes(outcomes: Iterable[Outcome]) -> dict[str, Any]:

@@ -28,6 +28,10 @@ class BaselineSettings(EpisodeSettings):
     """The runs that trained the model, where its name does not lead to them."""
     samples: int = Field(default=1, ge=1, le=1024)
     """Episodes for each task."""
+    attempts: int | None = Field(default=None, ge=1, le=100_000)
+    """Play each sample as `fix` does: until a patch passes, or this many have been tested."""
+    show_tests: bool = False
+    """Give the agent even the tests that a task adds for grading, such as a mined fix's."""
     seed: int = 0
     """The episodes' seeds derive from it. The choice of tasks does not."""
     split: Annotated[Split | Literal["all"] | None, _any_case] = None
@@ -40,13 +44,16 @@ class BaselineSettings(EpisodeSettings):
 
 def chosen_tasks(tasks: Sequence[Task], settings: BaselineSettings) -> list[Task]:
     splits = [settings.split] if settings.split else ["test", "all"]
-    chosen = list(Selection.of(tasks, *splits, hint=settings.hint).evenly(settings.limit))
+    selection = Selection.of(tasks, *splits, hint=settings.hint, show_tests=settings.show_tests)
+    chosen = list(selection.evenly(settings.limit))
     if not chosen:
         present = ", ".join(sorted({task.split for task in tasks}))
         remedy = f"choose --split from {present}" if present else "there are none at all"
         raise InputError(f"no task is in the split {splits[-1]!r}; {remedy}")
     if not settings.rewards and any(task.kind == "prompt" for task in chosen):
         raise InputError("""prompts need a reward, such as --set 'rewards=[{name="accuracy"}]'""")
+    if settings.attempts and any(task.kind != "repair" for task in chosen):
+        raise InputError("--attempts counts patches, so it is for repair tasks; use --samples")
     split = ", ".join(sorted({task.split for task in chosen}))
     log.info("evaluating %d of %d tasks (split: %s)", len(chosen), len(tasks), split)
     return chosen

@@ -11,11 +11,12 @@ from patchgym.errors import InputError, PatchgymError, describe
 from patchgym.evaluation.lineage import model_fingerprint
 from patchgym.evaluation.settings import BaselineSettings
 from patchgym.models.locating import locate_model
-from patchgym.rollout.actors import Actor, EndpointActor
-from patchgym.rollout.setup import open_actor
+from patchgym.rollout.actors import Actor, EndpointActor, NoActor
+from patchgym.rollout.setup import needs_model, open_actor
 from patchgym.runs.folder import RunFolder
 from patchgym.sampling.vllm.settings import without_learner
 
+NO_MODEL = "none"
 API_KEY = "PATCHGYM_API_KEY"  # not OPENAI_API_KEY, which must not go to just any URL
 
 
@@ -23,7 +24,12 @@ def check_model(settings: BaselineSettings) -> None:
     """Refuse what is wrong at a glance, before anything slow."""
     for path in settings.trained_in:
         RunFolder(path)
-    if _endpoint(settings.model.name) is None:
+    if not needs_model(settings.agent):
+        if settings.model_fields_set & {"model", "served_name", "sampler"}:
+            raise InputError(f"the agent {settings.agent.name} uses no model; leave --model out")
+    elif "name" not in settings.model.model_fields_set:
+        raise InputError(f"the agent {settings.agent.name} needs a model; name one with --model")
+    elif _endpoint(settings.model.name) is None:
         if settings.served_name:
             raise InputError("served_name is for endpoints; remove it, or give a URL as the model")
         plugins.settings_of("sampler", settings.sampler)
@@ -33,6 +39,9 @@ def check_model(settings: BaselineSettings) -> None:
 @asynccontextmanager
 async def open_subject(settings: BaselineSettings) -> AsyncIterator[tuple[Actor, dict[str, str]]]:
     """Its actor, and what a resume tells it from any other by."""
+    if not needs_model(settings.agent):
+        yield NoActor(), {"served_name": NO_MODEL}
+        return
     if url := _endpoint(settings.model.name):
         key = os.environ.get(API_KEY)
         name = settings.served_name or await _only_model(url, key)

@@ -74,6 +74,7 @@ def summarise(episodes: Sequence[LogRecord]) -> dict[str, Any]:
             for k in sorted({*_PASS_AT, most})
             if 0 < k <= most
         },
+        "within_attempts": _within_attempts([row for row in final if not row["fault"]]),
         "by_repo": _by(tasks, lambda task: task.repo),
         "by_bug_kind": _by(tasks, lambda task: task.bug_kind),
         "reasons": dict(Counter(row["reason"] for row in final if row["reason"]).most_common()),
@@ -82,6 +83,14 @@ def summarise(episodes: Sequence[LogRecord]) -> dict[str, Any]:
         "sampled_tokens": sum(row["sampled_tokens"] for row in episodes),
         "episode_seconds": round(sum(row["seconds"] for row in episodes), 1),
     }
+
+
+def _within_attempts(rows: Sequence[LogRecord]) -> dict[str, float]:
+    """The share that was resolved after so many candidates, where they were counted."""
+    needed = [row["attempts"] for row in rows if row["reason"] == "resolved" and "attempts" in row]
+    most = max((row.get("attempts", 0) for row in rows), default=0)
+    steps = sorted(k for k in {*_PASS_AT, most} if 0 < k <= most)
+    return {str(k): sum(count <= k for count in needed) / len(rows) for k in steps}
 
 
 def _figures(tasks: Sequence[Tally]) -> dict[str, Any]:

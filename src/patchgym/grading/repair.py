@@ -139,6 +139,7 @@ class RepairGrader:
         coverage: bool = False,
         only: Sequence[str] | None = None,
         files: Sequence[str] = (),
+        test_cpu_s: float | None = None,
     ) -> Observation:
         """Run every test, `only` some, or those of `files`, with a patch that is trusted whole."""
 
@@ -146,9 +147,10 @@ class RepairGrader:
             async with fresh() as sandbox:
                 tree = await self._look(task, sandbox, parse_patch(patch))
                 job = tree.job(apply_trusted(patch, tree.buggy, "patch"), only)
-                return await _run(sandbox, replace(job, coverage=coverage, files=files))
+                job = replace(job, coverage=coverage, files=files, test_cpu_s=test_cpu_s)
+                return await _run(sandbox, job)
 
-        seen = await _undisturbed(run)
+        seen = await undisturbed(run)
         seen.leave_out(task.tests.leave_out)
         return seen
 
@@ -192,7 +194,7 @@ class RepairGrader:
         key = _key_of(task)
         async with self._referring[task.id]:
             if key not in self._references:
-                seen = await _undisturbed(partial(self._run_fix, task, fresh))
+                seen = await undisturbed(partial(self._run_fix, task, fresh))
                 # Without a fix it was the bug that ran, which may well loop forever.
                 if task.fix and (seen.timed_out or was_killed(seen.status)):
                     ending = "ran out of time" if seen.timed_out else "was killed"
@@ -258,7 +260,7 @@ def _key_of(task: Task) -> bytes:
     return hashlib.sha256(task.model_dump_json().encode()).digest()
 
 
-async def _undisturbed(run: Callable[[], Awaitable[Observation]]) -> Observation:
+async def undisturbed(run: Callable[[], Awaitable[Observation]]) -> Observation:
     """For trusted code: the first run whose runner was not killed, or else the last."""
     for _ in range(KILLS):
         seen = await run()

@@ -97,6 +97,8 @@ class Stager:
         wanted = paths_of(task.bug, task.fix, task.tests.test_patch)
         found = await self._surveyor.survey(task, sandbox, wanted)
         buggy = buggy_files(task, found)
+        if task.tests.visible and task.tests.runner != "script":
+            buggy = apply_trusted(task.tests.test_patch, buggy, "test patch") | task.tests.files
         changes = {path: data for path, data in buggy.items() if data != found.contents.get(path)}
         paths = SourcePaths(task, files_with(found.files, changes), found.links)
         # With a test patch, the failing tests are not in the tree anyway.

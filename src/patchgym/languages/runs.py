@@ -44,6 +44,10 @@ class TestJob:
     """Where `only` is None: run the tests of these files alone. Helpers may be among them."""
     stop_early: bool = False
     coverage: bool = False
+    test_cpu_s: float | None = None
+    """A Python test that computes for longer fails, and the others still run."""
+    keeps_bytecode: bool = False
+    """For a sandbox that will run tests again."""
     doctests: Mapping[str, bytes] = field(default_factory=dict)
     """Path -> the trusted text that its doctests are taken from."""
     watched: Mapping[str, list[int] | None] | None = None
@@ -62,6 +66,8 @@ class Observation:
     """File or package that could not be loaded -> why."""
     covered: dict[str, dict[int, list[str]]] = field(default_factory=dict)
     """Path -> line -> the tests that ran it. The list is empty if only imports did."""
+    frames: dict[str, list[tuple[str, int]]] = field(default_factory=dict)
+    """With coverage under pytest: test -> the paths and lines of its traceback, innermost last."""
     seconds: float = 0.0
     cpu_seconds: float = 0.0
     timed_out: bool = False
@@ -114,10 +120,11 @@ async def execute(
     limit = ""
     if cpu_s := job.task.tests.cpu_s:
         limit = f"ulimit -c 0; ulimit -S -t {ceil(cpu_s)}; ulimit -H -t {ceil(cpu_s) + 1}\n"
+    env = {"PYTHONHASHSEED": "0", "PYTHONIOENCODING": "utf-8"}
     result = await sandbox.exec(
         trees.strictly(deliver + prepare + limit + command),
         stdin=archive,
-        env={"PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1", "PYTHONIOENCODING": "utf-8"},
+        env=env | {"PYTHONDONTWRITEBYTECODE": "" if job.keeps_bytecode else "1"},
         timeout_s=job.task.tests.timeout_s,
         max_bytes=_MAX_OUTPUT_BYTES,
     )

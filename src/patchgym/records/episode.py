@@ -24,6 +24,9 @@ class SampleRequest:
     top_p: float = 1.0
     episode: str = ""
     """Calls of one episode stay with one replica, for its prefix cache."""
+    scored: int = 0
+    """Only for a sampler that `can_score`: draw nothing, and give the prompt's last ids, this
+    many, with their log-probs."""
 
 
 @dataclass(frozen=True)
@@ -159,6 +162,8 @@ class Outcome(Record):
     """Whether the teardown of all its sandboxes was confirmed."""
     seconds: dict[str, float] = {}
     """Time by phase."""
+    attempts: int | None = None
+    """The candidate patches that were tested, where there was a budget of them."""
 
     @model_validator(mode="after")
     def _grade_or_fault(self) -> Self:

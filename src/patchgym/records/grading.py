@@ -19,7 +19,7 @@ class TestPlan(Record):
     expected_xfail: tuple[str, ...] = ()
     """Required tests for which the trusted fix, too, gives XFAIL."""
     visible: bool = False
-    """The files of the failing tests stay in the agent's tree. By default they are taken out."""
+    """The agent has the failing tests, even those of a test patch. By default it has not."""
     test_patch: Blob = b""
     """Applied for grading only."""
     files: dict[str, Blob] = {}

@@ -1,6 +1,6 @@
 """A task: what the agent is told, and what only the trusted side knows."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -66,6 +66,13 @@ class Task(Record):
         if self.hint == "line" and place.lines:
             where += f", at line {place.lines[0]}"
         return f"{self.statement}\n\nThe bug is in {where}."
+
+    def with_visible_tests(self) -> Self:
+        return self.model_copy(update={"tests": self.tests.model_copy(update={"visible": True})})
+
+    def with_own_tests(self) -> Self:
+        """The tests of its tree are visible, as in a checkout. Any that it adds stay hidden."""
+        return self if self.tests.test_patch or self.tests.files else self.with_visible_tests()
 
     @property
     def cluster(self) -> str:

@@ -2,15 +2,16 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol, cast
 
 import httpx
 
+from patchgym.agents.attempts import Attempts
 from patchgym.agents.endpoint import EndpointModel
-from patchgym.agents.model import Budgets, RecordingModel
+from patchgym.agents.model import Budgets, Ledger, RecordingModel
 from patchgym.chat.template import Chat
 from patchgym.protocols import Model, Sampler
 from patchgym.records import Call, Sample, SampleRequest, Task
@@ -27,6 +28,7 @@ class Job:
     id: str
     sample: int
     seed: int
+    attempts: Attempts | None = None
 
     @property
     def group(self) -> tuple[str, str]:
@@ -52,7 +54,7 @@ class SamplerActor:
         self.chat = chat
         self.sampling = sampling
         self.deterministic = deterministic
-        self._rounds = Rounds(sampler.sample)
+        self._rounds = Rounds(sampler)
 
     @asynccontextmanager
     async def model(self, job: Job, budgets: Budgets) -> AsyncIterator[RecordedModel]:
@@ -62,6 +64,16 @@ class SamplerActor:
             yield RecordingModel(
                 sampler, self.chat, self.sampling, budgets, episode=job.id, seed=job.seed
             )
+
+
+class NoActor:
+    """For an agent that needs no model."""
+
+    deterministic = False
+
+    @asynccontextmanager
+    async def model(self, job: Job, budgets: Budgets) -> AsyncIterator[RecordedModel]:
+        yield cast(RecordedModel, Ledger(SamplingSettings(), budgets, job.seed))
 
 
 class EndpointActor:
@@ -90,12 +102,16 @@ class Rounds:
     A batch's shape changes float bits, so in deterministic mode arrival order must not set it.
     """
 
-    def __init__(self, sample: Callable[[SampleRequest], Awaitable[Sample]]) -> None:
-        self._sample = sample
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
         self._seated: Counter[str] = Counter()
         self._waiting: list[tuple[SampleRequest, asyncio.Future[Sample]]] = []
         self._round: asyncio.Task[None] | None = None
         self._check_due = False
+
+    @property
+    def can_score(self) -> bool:
+        return getattr(self._sampler, "can_score", False)
 
     @contextmanager
     def seat(self, episode: str) -> Iterator[None]:
@@ -135,7 +151,7 @@ class Rounds:
 
     async def _play(self, calls: list[tuple[SampleRequest, asyncio.Future[Sample]]]) -> None:
         results = await asyncio.gather(
-            *(self._sample(request) for request, _ in calls), return_exceptions=True
+            *(self._sampler.sample(request) for request, _ in calls), return_exceptions=True
         )
         for (_, answer), result in zip(calls, results, strict=True):
             if answer.done():

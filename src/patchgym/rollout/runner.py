@@ -11,6 +11,7 @@ from typing import TypeVar, cast
 
 from pydantic import Field
 
+from patchgym.agents.attempts import SpendsAttempts
 from patchgym.agents.demonstration import demonstration
 from patchgym.agents.model import Budgets
 from patchgym.chat.messages import user
@@ -141,6 +142,9 @@ class Runner:
     async def _play(self, attempt: Attempt, actor: Actor) -> None:
         """Let the agent work in a fresh sandbox, and freeze what it did."""
         task = attempt.job.task
+        if attempts := attempt.job.attempts:
+            attempts.begin()
+            task = task.with_own_tests()
         if task.kind == "prompt":
             async with actor.model(attempt.job, self.budgets) as model:
                 answer = await self._act(attempt, cast(Sandbox, None), model)
@@ -158,10 +162,14 @@ class Runner:
 
     def staged(self, task: Task) -> AbstractAsyncContextManager[tuple[Task, Sandbox]]:
         """Where the agent stands, with the folders that its program needs."""
+        if getattr(self.agent, "runs_tests", False):
+            task = task.with_own_tests()
         return self.bench.staged(task, getattr(self.agent, "mounts", {}))
 
     async def _act(self, attempt: Attempt, sandbox: Sandbox, model: RecordedModel) -> str | None:
         agent = answer_once if attempt.task.kind == "prompt" else self.agent
+        if attempt.job.attempts and isinstance(agent, SpendsAttempts):
+            agent = partial(agent.attempt, attempts=attempt.job.attempts)
         ended, time_s = "fault", self.budgets.time_s
         try:
             with attempt.clock.timing("agent"):
@@ -173,6 +181,10 @@ class Runner:
 
     async def _grade_once(self, attempt: Attempt, grades: Mapping[object, _SharedGrade]) -> None:
         if submission := attempt.submission:
+            if attempts := attempt.job.attempts:
+                attempt.grade = await asyncio.to_thread(attempts.screen, attempt.task, submission)
+                if attempt.grade:
+                    return
             files = tuple(submission.files.items())
             work = submission.patch, files, submission.text, submission.dropped
             shared = grades[attempt.task.id, work, *attempt.secrets]

@@ -21,7 +21,7 @@ from patchgym.tasks.workbench import GraderChoice, Workbench
 
 class AgentChoice(Choice):
     name: str = "tool"
-    """`tool`, `editor`, `command`, `codex`, `mini-swe-agent`, or a plugin."""
+    """`tool`, `repair`, `search`, `editor`, `command`, `codex`, `mini-swe-agent`, or a plugin."""
 
 
 class SamplerChoice(Choice):
@@ -51,6 +51,10 @@ async def open_runner(settings: EpisodeSettings) -> AsyncIterator[Runner]:
     async with Sandboxes(settings.sandbox) as sandboxes:
         bench = Workbench(sandboxes, grader)
         yield Runner(bench, agent, settings.rollout, settings.budgets, scorer)
+
+
+def needs_model(agent: Choice) -> bool:
+    return getattr(plugins.find("agent", agent.name), "needs_model", True)
 
 
 def load_chat(model: ModelSettings, settings: ChatSettings) -> Chat:

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from patchgym.chat.codec import whole_characters
 from patchgym.errors import BudgetSpent, InputError, PatchgymError, describe
@@ -69,16 +70,31 @@ class _WatchedModel:
         tools: Sequence[Tool] = (),
         max_tokens: int | None = None,
     ) -> Reply:
+        with self._waiting():
+            reply = await self._model.chat(messages, tools=tools, max_tokens=max_tokens)
+        self.answered = True
+        return reply
+
+    @property
+    def can_score(self) -> bool:
+        return self._model.can_score
+
+    async def score(
+        self, messages: Sequence[Message], replies: Sequence[str]
+    ) -> list[tuple[float, ...]]:
+        with self._waiting():
+            return await self._model.score(messages, replies)
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
         self._count_call(+1)
         try:
-            reply = await self._model.chat(messages, tools=tools, max_tokens=max_tokens)
+            yield
         except PatchgymError as error:
             self.failure = self.failure or error
             raise
         finally:
             self._count_call(-1)
-        self.answered = True
-        return reply
 
     def room(self, messages: Sequence[Message], *, tools: Sequence[Tool] = ()) -> int:
         return self._model.room(messages, tools=tools)

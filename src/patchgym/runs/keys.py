@@ -12,6 +12,8 @@ class Trait(Flag):
     EVAL_RESUMES = auto()
     COMPARES = auto()
     """`gate` compares two evaluations that differ in it. Their tasks are compared by digest."""
+    CONTENDS = auto()
+    """The same for two evaluations that had the same number of attempts."""
     LIMIT = auto()
     """Scores from before a change may not compare with those after it."""
     EPISODE = auto()
@@ -33,8 +35,9 @@ _KEYS = {
         tasks.path tasks.allow_changed_environments tasks.require_controls
         train.steps train.epochs train.checkpoint_every train.keep_checkpoints
         train.max_logprob_gap optimizer.schedule optimizer.warmup_steps""",
-    Trait.EVAL_RESUMES: "model.name",
-    Trait.COMPARES: "model sampler served_name trained_in seed split limit hint",
+    Trait.EVAL_RESUMES: "model.name show_tests",
+    Trait.COMPARES: "model sampler served_name trained_in seed split limit hint show_tests",
+    Trait.CONTENDS: "agent sampling chat budgets",
     Trait.LIMIT: "budgets sandbox.limits sandbox.ttl_s",
     Trait.EPISODE: "agent sampling budgets chat sandbox grader rewards",
     Trait.REACHES_OUTSIDE: """sandbox.hosts sandbox.run_options sandbox.build_network sandbox.env

@@ -150,6 +150,7 @@ def headline_of(outcome: Outcome) -> dict[str, Any]:
         "prompt_tokens": sum(prompt for prompt, _ in counts),
         "sampled_tokens": sum(sampled for _, sampled in counts),
         "seconds": round(sum(outcome.seconds.values()), 3),
+        **({} if outcome.attempts is None else {"attempts": outcome.attempts}),
     }
 
 

@@ -4,12 +4,15 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from patchgym.errors import FaultError, PatchgymError
 from patchgym.records import Finish, SampleRequest
+
+_SCORED_ROWS = 256  # of logits at a time
 
 
 class Draft:
@@ -24,6 +27,8 @@ class Draft:
 
     @property
     def finish(self) -> Finish | None:
+        if self.request.scored:
+            return "stop" if self.tokens else None
         if self.tokens and self.tokens[-1] in self.request.stop_ids:
             return "stop"
         return "length" if len(self.tokens) >= self.request.max_tokens else None
@@ -57,6 +62,24 @@ def draw(drafts: Sequence[Draft], rows: Sequence[int], logits: Tensor) -> None:
                 draft.logprobs.append(logprob)
             else:
                 draft.error = FaultError("sampler", "the model's logits are not finite")
+
+
+def score(
+    drafts: Sequence[Draft], slots: Sequence[Sequence[int]], hidden: Tensor, head: Any
+) -> None:
+    """`slots` are the rows of `hidden` that each draft's scored tokens follow."""
+    given = [draft.request.prompt_ids[-draft.request.scored :] for draft in drafts]
+    targets = torch.tensor([token for tokens in given for token in tokens], device=hidden.device)
+    every = torch.tensor([slot for each in slots for slot in each], device=hidden.device)
+    used, rows = every.unique(return_inverse=True)  # replies share most of their tokens
+    logprobs = torch.empty(len(targets), device=hidden.device)
+    for start in range(0, len(used), _SCORED_ROWS):
+        chunk = head(hidden[used[start : start + _SCORED_ROWS]]).float().log_softmax(-1)
+        inside = (rows >= start) & (rows < start + _SCORED_ROWS)
+        logprobs[inside] = chunk[rows[inside] - start, targets[inside]]
+    values = iter(logprobs.tolist())
+    for draft, tokens in zip(drafts, given, strict=True):
+        draft.tokens, draft.logprobs = list(tokens), [next(values) for _ in tokens]
 
 
 def _nucleus(scores: Tensor, top_p: float) -> Tensor:

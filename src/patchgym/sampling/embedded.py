@@ -43,6 +43,11 @@ class EmbeddedSampler:
     def counters(self) -> Counters:
         return self._worker.counters
 
+    @property
+    def can_score(self) -> bool:
+        """Many replies cost little only where they share one prefix tree."""
+        return self._worker.shares_prefixes
+
     async def start(self) -> None:
         from patchgym.sampling.worker import Worker  # imports torch
 

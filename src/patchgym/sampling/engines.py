@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from patchgym.errors import InputError
 from patchgym.sampling.attention import AttentionPlan, KeyValueCache
 from patchgym.sampling.delta_net import DeltaNetPlan, StateCache, rewind_to_states
-from patchgym.sampling.draw import Draft, draw
+from patchgym.sampling.draw import Draft, draw, score
 from patchgym.sampling.radix import Node, RadixTree, Span
 from patchgym.sampling.settings import EmbeddedSettings
 
@@ -50,8 +51,10 @@ class TreeEngine:
         self._admit([draft for draft in drafts if draft not in self.running])
         if pending := self._pending():
             self._compute(self._chunk(pending))
-        if self.running and not any(node.pending for node in pending):
-            self._draw()
+        if not any(node.pending for node in pending):
+            self._score()
+            if self.running:
+                self._draw()
 
     def _admit(self, waiting: Sequence[Draft]) -> None:
         """In order, while the cache has room for all that the running calls may come to need."""
@@ -115,6 +118,15 @@ class TreeEngine:
         self._counters.computed += len(tokens)
         for span in spans:
             span.node.done = span.last
+
+    def _score(self) -> None:
+        if drafts := [draft for draft in self.running if draft.request.scored]:
+            slots = []
+            for draft in drafts:
+                path = np.concatenate([node.slots for node in self.running.pop(draft).path()])
+                end = len(draft.request.prompt_ids) - 1
+                slots.append(path[end - draft.request.scored : end].tolist())
+            score(drafts, slots, self._hidden, self._model.lm_head)
 
     def _draw(self) -> None:
         rows = {tip: row for row, tip in enumerate(dict.fromkeys(self.running.values()))}

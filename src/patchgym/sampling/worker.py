@@ -36,11 +36,11 @@ class Worker:
             torch.cuda.set_device(model.device)
         self._vocabulary = model.get_input_embeddings().num_embeddings
         family = family_of(model.config, model_settings.family)
-        self._shares = family.shares_prefixes
+        self.shares_prefixes = family.shares_prefixes
         kinds = family.layer_kinds(model.config)
         self._recurrent = "delta_net" in kinds
-        self._served = ServedModel(model, pack=self._shares)
-        if not self._shares:
+        self._served = ServedModel(model, pack=self.shares_prefixes)
+        if not self.shares_prefixes:
             kind = model.config.model_type
             logger.warning("%s models are sampled a call at a time, which is slow", kind)
             return
@@ -73,7 +73,7 @@ class Worker:
             self.forget()  # the cache may be half written
 
     def _new_engine(self) -> TreeEngine | PlainEngine:
-        if self._shares:
+        if self.shares_prefixes:
             return TreeEngine(self._served.model, self._settings, self.counters, self._recurrent)
         return PlainEngine(self._served.model, self._settings, self.counters)
 

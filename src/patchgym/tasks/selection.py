@@ -19,15 +19,18 @@ class Selection(Sequence[Task]):
     positions: list[int]
     hint: Hint | None
     """In place of each task's own."""
+    show_tests: bool = False
 
     @classmethod
-    def of(cls, tasks: Sequence[Task], *splits: str, hint: Hint | None = None) -> Self:
+    def of(
+        cls, tasks: Sequence[Task], *splits: str, hint: Hint | None = None, show_tests: bool = False
+    ) -> Self:
         """The first of these splits that has tasks. `all` is the whole file."""
         entries: Sequence[Entry | Task] = tasks.entries if isinstance(tasks, TaskFile) else tasks
         present = {"all", *(entry.split for entry in entries)}
         split = next((split for split in splits if split in present), None)
         positions = [at for at, entry in enumerate(entries) if split in ("all", entry.split)]
-        return cls(tasks, entries, positions, hint)
+        return cls(tasks, entries, positions, hint, show_tests)
 
     def evenly(self, limit: int | None) -> Self:
         """At most this many, and always the same ones."""
@@ -55,4 +58,5 @@ class Selection(Sequence[Task]):
         if isinstance(index, slice):
             return replace(self, positions=self.positions[index])
         task = self.tasks[self.positions[index]]
+        task = task.with_visible_tests() if self.show_tests else task
         return task.model_copy(update={"hint": self.hint}) if self.hint else task

@@ -31,6 +31,7 @@ class _Message(BaseModel):
     status: str = Field("missing", pattern=f"^({'|'.join(STATUSES)})$")
     failure: str = ""
     lines: dict[str, list[int]] = {}
+    frames: list[tuple[str, int]] = []
     failed: bool = False
     text: str = ""
     how: Literal["finished", "stopped", "crashed"] = "crashed"
@@ -49,6 +50,7 @@ async def run(sandbox: Sandbox, job: TestJob) -> Observation:
         "targets": plan.fail_to_pass,
         "stop_early": job.stop_early,
         "coverage": job.coverage,
+        "test_cpu_s": job.test_cpu_s,
         "doctests": {path: base64.b64encode(text).decode() for path, text in job.doctests.items()},
         "canary": job.watched is not None and f"test_{secrets.token_hex(6)}",
         "watch": job.watched is not None and {"lines": job.watched, "protected": job.protected},
@@ -100,6 +102,8 @@ def _note(seen: Observation, message: _Message, workdir: str) -> None:
                 for line in lines:
                     tests = seen.covered.setdefault(path, {}).setdefault(line, [])
                     tests += [test] if test else []
+        case "raised":
+            seen.frames[test] = message.frames
         case "canary":
             seen.canary_failed = message.failed
         case "finding":

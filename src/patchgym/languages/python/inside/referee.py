@@ -2,13 +2,25 @@
 
 import os
 import re
+import signal
 import sys
 import threading
+import traceback
 from typing import Any, Callable, Dict, List, Mapping, NoReturn, Optional, Sequence, Set
 
 from .ids import PASSES, match, worst
 from .suspects import Suspects
 from .watch import Watch
+
+ENDLESS = "the test does not end"
+
+
+class Timeout(BaseException):
+    """No `except Exception` in a loop can swallow it."""
+
+
+def _stop_test(number: int, frame: Any) -> NoReturn:
+    raise Timeout(ENDLESS)
 
 
 class Referee:
@@ -43,14 +55,26 @@ class Referee:
         return chosen - set(filter(re.compile(self.job["leave_out"]).search, chosen))
 
     def before_call(self, test: str) -> None:
+        if self.job["test_cpu_s"]:
+            signal.signal(signal.SIGPROF, _stop_test)
+            signal.setitimer(signal.ITIMER_PROF, self.job["test_cpu_s"], 1)
         if self.job["coverage"]:
             sys.settrace(self._trace)  # an earlier test may have switched it off
         elif self.watch and test in self.targets:
             self.watch.before_target(test)
 
     def after_call(self, test: str) -> None:
+        if self.job["test_cpu_s"]:
+            signal.setitimer(signal.ITIMER_PROF, 0)
         if self.watch and test in self.targets:
             self.watch.after_target()
+
+    def raised(self, test: str, error: BaseException) -> None:
+        if self.job["coverage"]:
+            stack = traceback.walk_tb(error.__traceback__)
+            places = [(frame.f_code.co_filename, line) for frame, line in stack]
+            own = [(at[len(self.root) :], n or 0) for at, n in places if at.startswith(self.root)]
+            self.send("raised", id=test, frames=own[-50:])
 
     def record(self, test: str, statuses: List[str], failure: str = "") -> None:
         status = worst(statuses)

@@ -79,10 +79,11 @@ class Plugin:
         self.referee.after_call(item.nodeid)
 
     @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_makereport(self, call: Any) -> Iterator[None]:
+    def pytest_runtest_makereport(self, item: Any, call: Any) -> Iterator[None]:
         yield  # only now has the error of a `unittest.TestCase` been put into the call
         if call.excinfo and not self.failure:
             self.failure = _explain(call.excinfo.value)
+            self.referee.raised(item.nodeid, call.excinfo.value)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtestloop(self) -> Iterator[None]:

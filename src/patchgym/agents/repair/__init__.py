@@ -1,0 +1,1 @@
+"""Agents that need no hint: they run the visible tests, find suspects, and test small edits."""

@@ -1,0 +1,1 @@
+"""`patchgym fix`: from a checkout whose tests fail to a patch that has been tested."""
