@@ -15,7 +15,7 @@ def measure() -> Figures:
 
 
 def _refuse(chars: int) -> Figures:
-    model = RecordingModel(None, chat_with(), SamplingSettings(), Budgets(), episode="", seed=0)
+    model = RecordingModel(SamplingSettings(), Budgets(), 0, chat_with(), sampler=None, episode="")
     text = "".join(stand_ins.excerpt(_PIECE_CHARS) for _ in range(chars // _PIECE_CHARS))
     figures: Figures = {"chars": chars}
     with metered(figures, "refusal"):

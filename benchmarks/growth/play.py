@@ -71,7 +71,10 @@ async def _play(
         with tempfile.TemporaryDirectory() as scratch, RunWriter.create(scratch, {}) as folder:
             with metered(figures, "rollout"):
                 outcomes = await runner.run([job for jobs in batch for job in jobs], actor)
-                groups = Group.split(batch, outcomes, 0, group_advantages)
+                groups = [
+                    Group.of(jobs, outcomes[n * _GROUP : (n + 1) * _GROUP], 0, group_advantages)
+                    for n, jobs in enumerate(batch)
+                ]
                 for outcome in outcomes:
                     folder.episode(outcome, phase="train", step=1)
                 folder.commit()

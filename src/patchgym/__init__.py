@@ -35,30 +35,18 @@ __all__ = [
     "load_recipe", "print_training_summary", "setup_training_environment", "train", "train_recipe",
 ]  # fmt: skip
 
-_HOMES = {
-    "algorithms.base": ("Algorithm", "Policy"),
-    "algorithms.grpo": ("Grpo",),
-    "api": ("evaluate", "print_training_summary", "setup_training_environment", "train"),
-    "config.machine": ("get_device_info",),
-    "config.recipe": ("load_recipe",),
-    "config.training_config": ("TrainingConfig",),
-    "errors": ("BudgetSpent", "FaultError", "InputError", "PatchgymError"),
-    "learner.terms": ("Row",),
-    "protocols": ("AgentProgram", "Grader", "Model", "Sampler", "Sandbox", "SandboxProvider"),
-    "records": ("Call", "Episode", "Grade", "Outcome", "Reply", "Submission", "Task"),
-    "rollout.groups": ("Group",),
-    "settings": ("Settings",),
-    "training.display": ("format_training_time",),
-    "training.launch": ("train_recipe",),
-    "training.run": ("TrainResult",),
-    "training.task_sampler": ("TaskSampler",),
-}
+# Searched in this order, so that a name costs no heavier import than its own.
+_HOMES = (
+    "errors", "settings", "records", "protocols", "learner.terms", "training.task_sampler",
+    "rollout.groups", "algorithms.base", "algorithms.grpo", "config.recipe",
+    "config.training_config", "training.display", "config.machine", "training.launch", "api",
+)  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"patchgym.{home}"), name)
+    for home in _HOMES if name in __all__ else ():
+        if found := getattr(import_module(f"patchgym.{home}"), name, None):
+            return found
     raise AttributeError(f"module 'patchgym' has no attribute {name!r}")
 
 

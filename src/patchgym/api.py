@@ -106,8 +106,7 @@ def evaluate(
 
 
 async def _evaluate(recipe: Recipe) -> dict[str, Any]:
-    model = resolve_hardware(as_saved(recipe.model))
-    apply_hardware(model, recipe.deterministic)
+    model = apply_hardware(as_saved(recipe.model), recipe.deterministic)
     chat = load_chat(model, recipe.chat)
     with scratch_folder() as scratch:
         tasks = list(islice(open_tasks(recipe, chat, scratch), recipe.eval.limit or None))

@@ -6,11 +6,11 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from patchgym.errors import PatchgymError
+from patchgym.errors import PatchgymError, describe
 
 _RESUME = "Everything up to the last commit is kept; make room, then add --resume"
 # safetensors, tokenizers and copytree give the number only in their text.
@@ -54,10 +54,15 @@ def writing(path: Path, remedy: str = _RESUME) -> Iterator[None]:
         raise PatchgymError(f"cannot write to {path}: {cause}. {remedy}") from error
 
 
-def same_cause(first: BaseException, second: BaseException) -> bool:
-    """Whether both came of one failure, such as a full disk, which need not be told twice."""
-    one, other = (getattr(error.__cause__, "errno", None) for error in (first, second))
-    return str(first) == str(second) or (one is not None and one == other)
+@contextmanager
+def noted_on(first: BaseException, what: str) -> Iterator[None]:
+    """A further failure becomes a note, unless both have one cause, such as a full disk."""
+    try:
+        yield
+    except Exception as second:
+        one, other = (getattr(error.__cause__, "errno", None) for error in (first, second))
+        if str(first) != str(second) and (one is None or one != other):
+            first.add_note(f"{what} also failed: {describe(second)}")
 
 
 @contextmanager
@@ -78,6 +83,13 @@ def replacing(final: Path, draft_name: str = "", *, flush: bool = True) -> Itera
 def replace_file(path: Path, data: bytes) -> None:
     with replacing(path) as draft:
         draft.write_bytes(data)
+
+
+def remove_whole(folders: Iterable[Path], hidden: Path) -> None:
+    """Each that exists goes out of sight first, so that no half of it is ever seen."""
+    _remove(hidden)
+    for folder in filter(Path.exists, folders):
+        shutil.rmtree(folder.rename(hidden))
 
 
 def _remove(path: Path) -> None:

@@ -45,7 +45,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
     },
     "sampler": {
         "embedded": "patchgym.sampling.embedded:EmbeddedSampler",
-        "vllm": "patchgym.sampling.vllm:VllmSampler",
+        "vllm": "patchgym.sampling.vllm.sampler:VllmSampler",
     },
     "family": {
         "llama": "patchgym.models.families:LLAMA",

@@ -23,13 +23,14 @@ class Settings(BaseModel):
     def _check_keys(cls, table: Any) -> Any:
         if not isinstance(table, dict):
             return table
-        folded = {_spelling(key, cls.model_fields): value for key, value in table.items()}
+        known = cls.model_fields
+        folded = {plain_key(k) if plain_key(k) in known else k: item for k, item in table.items()}
         if len(folded) < len(table):
             raise ValueError("a key stands twice, in different letter case; remove one")
         if cls.model_config.get("extra") == "forbid":
             for key in folded:
-                if key not in cls.model_fields:
-                    raise ValueError(f"unknown key {key!r}; {suggest(key, cls.model_fields)}")
+                if key not in known:
+                    raise ValueError(f"unknown key {key!r}; {suggest(key, known)}")
         return folded
 
     @classmethod
@@ -43,10 +44,6 @@ class Settings(BaseModel):
 
 def plain_key(key: str) -> str:
     return str(key).lower().replace("-", "_")
-
-
-def _spelling(key: str, known: Iterable[str]) -> str:
-    return plain_key(key) if plain_key(key) in known else key
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -11,7 +11,7 @@ from support.chats import chat_for, scripted_model, written
 from patchgym.agents import endpoint
 from patchgym.agents.endpoint import EndpointModel
 from patchgym.agents.model import Budgets
-from patchgym.agents.tools import TOOLS
+from patchgym.agents.tool import TOOLS
 from patchgym.chat.messages import assistant, user
 from patchgym.errors import BudgetSpent, FaultError, InputError
 from patchgym.gateway.episode import EpisodeResponder
@@ -73,7 +73,7 @@ async def test_a_prompt_task_is_one_call():
 @asynccontextmanager
 async def endpoint_model(url="http://127.0.0.1/v1", **options):
     async with httpx.AsyncClient(base_url=url, trust_env=False, **options) as client:
-        yield EndpointModel(client, "m", SamplingSettings(), Budgets(calls=2), seed=1)
+        yield EndpointModel(SamplingSettings(), Budgets(calls=2), 1, client, "m")
 
 
 async def test_an_endpoint_model_works_through_a_real_server():

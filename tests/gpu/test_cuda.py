@@ -23,10 +23,10 @@ from support.tiny_models import tiny_model
 
 from patchgym.algorithms.sft import sft_terms
 from patchgym.learner.learner import Learner
+from patchgym.learner.memory import estimate_memory
 from patchgym.learner.settings import LearnerSettings
 from patchgym.learner.terms import Row
 from patchgym.models.attention import tree_attention
-from patchgym.models.memory import estimate_memory
 
 FAMILIES = ["llama", "qwen3", "qwen3_moe", "qwen3_5"]
 NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no CUDA device")

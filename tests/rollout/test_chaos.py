@@ -77,7 +77,8 @@ async def test_no_fault_becomes_a_reward(tmp_path, episodes, share, retries):
     print(f"{len(started)} sandboxes, {len(killers)} kills, {dict(faults)}, {left_out} left out")
     assert faults.total() >= len(killers) // 4 > 0
     assert {outcome.grade.reward for outcome in outcomes if outcome.grade} == {1}
-    for group in Group.split(batch, outcomes, 0, group_advantages):
+    for n, jobs in enumerate(batch):
+        group = Group.of(jobs, outcomes[4 * n : 4 * n + 4], 0, group_advantages)
         survivors = sum(outcome.fault is None for outcome in group.outcomes)
         kept = sum(advantage is not None for advantage in group.advantages)
         assert kept == (survivors if survivors >= 2 else 0)

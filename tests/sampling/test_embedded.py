@@ -13,16 +13,15 @@ import psutil
 import pytest
 import torch
 import transformers
-from support.sampling import ModelWeights, largest_gap, perturb, plain_logprobs
+from support.sampling import ModelWeights, largest_gap, perturb
 from support.tiny_models import FAMILIES, tiny_model, tiny_settings
 
 from patchgym import plugins
 from patchgym.concurrency import release_math_threads
-from patchgym.errors import FaultError, InputError, PatchgymError
+from patchgym.errors import FaultError, InputError
 from patchgym.models.loading import load_text_model
 from patchgym.records import SampleRequest
-from patchgym.sampling.draw import Draft, draw
-from patchgym.training.weight_sync import check_publication
+from patchgym.sampling.engines import Draft, draw
 
 PROMPT = tuple(range(40))
 
@@ -130,7 +129,7 @@ async def test_each_distinct_token_is_computed_once(serve, family):
             requests = [replace(r, prompt_ids=(*r.prompt_ids, *s.token_ids, 7)) for r, s in pairs]
         distinct = {row[:end] for row in rows for end in range(1, len(row) + 1)}
         assert sampler.counters.computed == len(distinct)
-        assert sampler.counters.reused == sum(map(len, rows)) - len(distinct)
+        assert sampler.counters.requested == sum(map(len, rows))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
@@ -223,21 +222,6 @@ async def test_a_failed_publication_keeps_the_version_and_closes_sampling(serve)
                 await together(sampler, group(1))
         await sampler.publish(ModelWeights(plain), 1)
         assert largest_gap(plain, group(1), await together(sampler, group(1))) < 1e-4
-
-
-async def test_the_probe_detects_a_skipped_publication(serve):
-    async with serve() as (sampler, plain):
-
-        def score(call):
-            return plain_logprobs(plain, call.prompt_ids, call.sampled_ids)
-
-        assert await check_publication(sampler, score, PROMPT, 0, 1e-3) < 1e-4
-        with pytest.raises(PatchgymError, match="serves version 0"):
-            await check_publication(sampler, score, PROMPT, 1, 1e-3)
-        await sampler.publish(ModelWeights(plain), 1)
-        perturb(plain, 0)
-        with pytest.raises(PatchgymError, match="differ from the trainer's"):
-            await check_publication(sampler, score, PROMPT, 1, 1e-3)
 
 
 async def test_a_cancelled_call_frees_its_place(serve):

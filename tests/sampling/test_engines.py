@@ -35,6 +35,6 @@ def test_calls_that_come_and_go_keep_the_cache_right_and_bounded(tmp_path, famil
         slots = [slot for node in tree.nodes() for slot in node.slots]
         assert sorted([*slots, *tree._free]) == list(range(48))
 
-    assert len(over) > 80 and worker.counters.reused > 0 and worker.counters.computed > 4 * 48
+    assert len(over) > 80 and worker.counters.requested > worker.counters.computed > 4 * 48
     samples = [Sample(tuple(d.tokens), tuple(d.logprobs), d.finish, 0) for d in over]
     assert largest_gap(load_text_model(model), [d.request for d in over], samples) < 1e-4

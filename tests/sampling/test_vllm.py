@@ -15,10 +15,11 @@ from support.tiny_models import tiny_model, tiny_settings
 from patchgym.errors import FaultError, InputError, PatchgymError
 from patchgym.models.settings import ModelSettings
 from patchgym.records import SampleRequest
-from patchgym.sampling.vllm import VllmSampler, VllmSettings
 from patchgym.sampling.vllm import replica as replica_module
 from patchgym.sampling.vllm.replica import Replica
+from patchgym.sampling.vllm.sampler import VllmSampler
 from patchgym.sampling.vllm.server import arguments, environment
+from patchgym.sampling.vllm.settings import VllmSettings
 
 ON_GPU = ModelSettings(name="Qwen/Qwen3-0.6B", device="cuda", dtype="bfloat16")
 URL = "http://127.0.0.1:8000"

@@ -17,9 +17,9 @@ from patchgym.errors import FaultError, InputError, PatchgymError
 from patchgym.models.families import family_of
 from patchgym.models.loading import load_text_model
 from patchgym.records import SampleRequest
-from patchgym.sampling.vllm import VllmSettings
 from patchgym.sampling.vllm.replica import Replica
 from patchgym.sampling.vllm.server import Server
+from patchgym.sampling.vllm.settings import VllmSettings
 
 pytestmark = pytest.mark.full
 

@@ -11,8 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from patchgym.viewer.feed import Feed
-from patchgym.viewer.page import export_page
-from patchgym.viewer.server import Server
+from patchgym.viewer.page import Server, export_page
 
 FLAGS = [
     "--disable-gpu",

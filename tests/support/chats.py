@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from patchgym.agents.model import Budgets, RecordingModel
 from patchgym.chat.history import History
 from patchgym.chat.template import Chat, ChatSettings
-from patchgym.gateway.serving import ServingResponder
+from patchgym.gateway.serving import ServeSettings, ServingResponder
 from patchgym.rollout.actors import Job, SamplerActor
 from patchgym.rollout.setup import EpisodeSettings, open_runner
 from patchgym.sampling.settings import SamplingSettings
@@ -42,14 +42,16 @@ def scripted_model(chat, script, *, canonical=True, max_tokens=2048, **budgets):
     """A RecordingModel, and the ScriptedSampler behind it."""
     sampler = ScriptedSampler(chat, script, canonical=canonical)
     sampling = SamplingSettings(max_tokens=max_tokens)
-    model = RecordingModel(sampler, chat, sampling, Budgets(**budgets), episode="e", seed=7)
+    model = RecordingModel(sampling, Budgets(**budgets), 7, chat, sampler, "e")
     return model, sampler
 
 
 def responder_for(sampler, context=32768, log=None, **defaults):
     """What `serve` puts behind its gateway, for a scripted sampler."""
-    sampling = SamplingSettings(**defaults)
-    return ServingResponder(sampler, sampler.chat, sampling, context=context, seed=7, log=log)
+    settings = ServeSettings(
+        model={}, sampler={"name": "scripted"}, sampling=defaults, context=context, seed=7
+    )
+    return ServingResponder(sampler, sampler.chat, settings, log)
 
 
 def written(chat, reply):

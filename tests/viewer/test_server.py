@@ -5,8 +5,7 @@ from support.made_up_runs import add_step, start, training_run
 
 from patchgym.errors import InputError
 from patchgym.viewer.feed import Feed
-from patchgym.viewer.page import export_page
-from patchgym.viewer.server import Server
+from patchgym.viewer.page import Server, export_page
 
 
 def test_only_what_is_new_is_sent_and_a_half_written_line_waits(tmp_path):

@@ -1,6 +1,7 @@
 """SFT data: the real agent runs, and the model's part is played from the gold patch."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from patchgym.agents.model import Budgets, ChatModel
@@ -17,15 +18,14 @@ class Demonstrates(Protocol):
         """The replies that make this agent apply the trusted fix, or none if no replies can."""
 
 
+@dataclass
 class _PlayedModel(ChatModel):
-    def __init__(self, replies: Sequence[Message], chat: Chat, budgets: Budgets) -> None:
-        super().__init__(chat, SamplingSettings(max_tokens=budgets.tokens), budgets, seed=0)
-        self._replies = replies
+    replies: Sequence[Message]
 
     async def _draw(self, prompt: Prompt, seed: int, limit: int) -> Call:
-        if len(self.calls) == len(self._replies):
+        if len(self.calls) == len(self.replies):
             raise BudgetSpent("calls")
-        ids = self._chat.completion(prompt, self._replies[len(self.calls)])
+        ids = self.template.completion(prompt, self.replies[len(self.calls)])
         if len(ids) > limit:
             raise BudgetSpent("tokens")
         return Call(prompt_ids=prompt.ids, sampled_ids=ids)
@@ -38,12 +38,12 @@ async def demonstration(
     if not isinstance(agent, Demonstrates):
         raise InputError(
             "SFT on gold patches, as in a warm start, needs an agent with a `demonstrate` method, "
-            "such as `tool` or `editor`; choose one of those"
+            "such as `tool` or `editor`; choose one of those, or turn the warm start off"
         )
     replies = await agent.demonstrate(task, sandbox)
     if not replies:
         return []
-    model = _PlayedModel(replies, chat, budgets)
+    model = _PlayedModel(SamplingSettings(max_tokens=budgets.tokens), budgets, 0, chat, replies)
     try:
         await agent(task, sandbox, model)
     except BudgetSpent:

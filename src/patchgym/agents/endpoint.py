@@ -4,40 +4,34 @@ import asyncio
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import httpx
 
-from patchgym.agents.model import Budgets, Ledger
+from patchgym.agents.model import Ledger
 from patchgym.chat.codec import whole_characters
 from patchgym.chat.messages import arguments_of, reply_message, text_of
 from patchgym.errors import BudgetSpent, FaultError, InputError, describe, faults_as
 from patchgym.records import Call, Message, Reply, Tool, ToolCall
-from patchgym.sampling.settings import SamplingSettings
 
 _WAITS_S = (1.0, 4.0, 16.0)
 _OVERFLOW = re.compile(r"context.(length|window|size)|too long|maximum.*(length|tokens)", re.I)
 
 
+@dataclass
 class EndpointModel(Ledger):
-    def __init__(
-        self,
-        client: httpx.AsyncClient,
-        name: str,
-        sampling: SamplingSettings,
-        budgets: Budgets,
-        *,
-        seed: int,
-    ) -> None:
-        super().__init__(sampling, budgets, seed)
-        self._client = client
-        self._name = name
+    client: httpx.AsyncClient
+    name: str
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._sent: list[Message] = []
         self._tokens_per_char = 0.25  # until the endpoint has counted a prompt
 
     def room(self, messages: Sequence[Message], *, tools: Sequence[Tool] = ()) -> int:
         """An estimate, since the tokenizer is not ours."""
-        return self._budgets.context - round(_chars(messages, tools) * self._tokens_per_char)
+        return self.budgets.context - round(_chars(messages, tools) * self._tokens_per_char)
 
     async def chat(
         self,
@@ -49,10 +43,10 @@ class EndpointModel(Ledger):
         messages = whole_characters(messages)
         with self._call(self.room(messages, tools=tools), max_tokens) as (number, seed, limit):
             request = {
-                "model": self._name,
+                "model": self.name,
                 "messages": messages,
-                "temperature": self._sampling.temperature,
-                "top_p": self._sampling.top_p,
+                "temperature": self.sampling.temperature,
+                "top_p": self.sampling.top_p,
                 "max_completion_tokens": limit,
                 "seed": seed % 2**31,
             }
@@ -79,7 +73,7 @@ class EndpointModel(Ledger):
         for wait_s in (0.0, *_WAITS_S):
             await asyncio.sleep(wait_s)
             try:
-                response = await self._client.post("chat/completions", json=request)
+                response = await self.client.post("chat/completions", json=request)
             except httpx.HTTPError as error:
                 raise FaultError("transport", f"{self._where}: {describe(error)}") from error
             if response.is_success:
@@ -95,7 +89,7 @@ class EndpointModel(Ledger):
 
     @property
     def _where(self) -> str:
-        return str(self._client.base_url.copy_with(userinfo=b"", query=None))
+        return str(self.client.base_url.copy_with(userinfo=b"", query=None))
 
 
 def _chars(messages: Sequence[Message], tools: Sequence[Tool]) -> int:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from pydantic import Field
 
@@ -26,14 +27,16 @@ class Budgets(Settings):
     """The most seconds that the agent may take."""
 
 
+@dataclass
 class Ledger:
     """An episode's calls, and what they leave of its budgets."""
 
-    def __init__(self, sampling: SamplingSettings, budgets: Budgets, seed: int) -> None:
+    sampling: SamplingSettings
+    budgets: Budgets
+    seed: int
+
+    def __post_init__(self) -> None:
         self.calls: list[Call] = []
-        self._sampling = sampling
-        self._budgets = budgets
-        self._seed = seed
         self._started = 0
         self._running: list[int] = []  # the token limits of calls in flight
 
@@ -41,32 +44,34 @@ class Ledger:
     def _call(self, room: int, max_tokens: int | None) -> Iterator[tuple[int, int, int]]:
         """Reserve a call, and give its number, its seed and how many tokens it may sample."""
         spent = sum(call.token_counts[1] for call in self.calls) + sum(self._running)
-        if len(self.calls) + len(self._running) >= self._budgets.calls:
+        if len(self.calls) + len(self._running) >= self.budgets.calls:
             raise BudgetSpent("calls")
-        if spent >= self._budgets.tokens:
+        if spent >= self.budgets.tokens:
             raise BudgetSpent("tokens")
         if room <= 0:
             raise BudgetSpent("context")
-        limit = min(self._sampling.max_tokens, self._budgets.tokens - spent, room)
+        limit = min(self.sampling.max_tokens, self.budgets.tokens - spent, room)
         limit = limit if max_tokens is None else max(1, min(limit, max_tokens))
         number, self._started = self._started, self._started + 1
         self._running.append(limit)
         try:
-            yield number, derive_seed(self._seed, number), limit
+            yield number, derive_seed(self.seed, number), limit
         finally:
             self._running.remove(limit)
 
 
+@dataclass
 class ChatModel(Ledger, ABC):
     """Renders a prompt, has a subclass draw the ids, and records the Call."""
 
-    def __init__(self, chat: Chat, sampling: SamplingSettings, budgets: Budgets, seed: int) -> None:
-        super().__init__(sampling, budgets, seed)
-        self._chat = chat
-        self._history = History(chat, budgets.calls, budgets.context)
+    template: Chat
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._history = History(self.template, self.budgets.calls, self.budgets.context)
 
     def room(self, messages: Sequence[Message], *, tools: Sequence[Tool] = ()) -> int:
-        return self._budgets.context - len(self._history.prompt(messages, tools).ids)
+        return self.budgets.context - len(self._history.prompt(messages, tools).ids)
 
     async def chat(
         self,
@@ -76,7 +81,7 @@ class ChatModel(Ledger, ABC):
         max_tokens: int | None = None,
     ) -> Reply:
         prompt = self._history.prompt(messages, tools)
-        room = self._budgets.context - len(prompt.ids)
+        room = self.budgets.context - len(prompt.ids)
         with self._call(room, max_tokens) as (number, seed, limit):
             call = await self._draw(prompt, seed, limit)
         reply, call = self._history.record(prompt, call, number)
@@ -88,33 +93,23 @@ class ChatModel(Ledger, ABC):
         """A Call of at most `limit` tokens."""
 
 
+@dataclass
 class RecordingModel(ChatModel):
     """The policy. Each Call keeps the ids and log-probs that the sampler had."""
 
-    def __init__(
-        self,
-        sampler: Sampler,
-        chat: Chat,
-        sampling: SamplingSettings,
-        budgets: Budgets,
-        *,
-        episode: str,
-        seed: int,
-    ) -> None:
-        super().__init__(chat, sampling, budgets, seed)
-        self._sampler = sampler
-        self._episode = episode
+    sampler: Sampler
+    episode: str
 
     async def _draw(self, prompt: Prompt, seed: int, limit: int) -> Call:
         request = SampleRequest(
             prompt_ids=prompt.ids.whole(),
             max_tokens=limit,
             seed=seed,
-            stop_ids=self._chat.stop_ids,
-            temperature=self._sampling.temperature,
-            top_p=self._sampling.top_p,
-            episode=self._episode,
+            stop_ids=self.template.stop_ids,
+            temperature=self.sampling.temperature,
+            top_p=self.sampling.top_p,
+            episode=self.episode,
         )
         with faults_as("sampler"):
-            sample = await self._sampler.sample(request)
+            sample = await self.sampler.sample(request)
         return prompt.call(sample)

@@ -67,14 +67,10 @@ class Codex(CommandAgent):
         if settings.instructions:
             files[f"{_CODEX_HOME}/instructions.md"] = settings.instructions
             command += ["-c", f"model_instructions_file={_CODEX_HOME}/instructions.md"]
-        super().__init__(
-            CommandAgent.Settings(
-                command=(*command, *settings.arguments, "-"),
-                env={"CODEX_HOME": _CODEX_HOME},
-                files=files,
-                mounts=tuple(mounts),
-            )
-        )
+        command += [*settings.arguments, "-"]
+        env = {"CODEX_HOME": _CODEX_HOME}
+        filled = CommandAgent.Settings(command=command, env=env, files=files, mounts=mounts)
+        super().__init__(filled)
 
 
 def _native_codex(program: Path) -> Path:
@@ -109,18 +105,14 @@ class MiniSweAgent(CommandAgent):
         command = [program, "--agent-class=default", "--model=openai/{model}", "--task={task}"]
         command += [f"--output={_TRAJECTORY}", "--cost-limit=0", "--config=mini.yaml"]
         command += ["--config=model.model_kwargs.api_base={url}/v1"]
-        command += [f"--config=model.model_kwargs.timeout={_DAY_S}"]
+        command += [f"--config=model.model_kwargs.timeout={_DAY_S}", *settings.arguments]
         env = {
             "MSWEA_CONFIGURED": "true",
             "MSWEA_COST_TRACKING": "ignore_errors",
             "MSWEA_GLOBAL_CONFIG_DIR": f"{_FOLDER}/mini",
             "LITELLM_LOCAL_MODEL_COST_MAP": "True",
         }
-        super().__init__(
-            CommandAgent.Settings(
-                command=(*command, *settings.arguments), env=env, mounts=tuple(mounts)
-            )
-        )
+        super().__init__(CommandAgent.Settings(command=command, env=env, mounts=mounts))
 
     async def answer(self, result: ProcessResult, sandbox: Sandbox) -> str | None:
         try:

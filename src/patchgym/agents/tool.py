@@ -1,23 +1,30 @@
-"""The built-in multi-turn agent: it runs the model's tool calls until the model submits."""
+"""The built-in multi-turn agent: it runs the model's tool calls until the model submits.
+
+Whatever the model gets wrong comes back to it as text.
+"""
 
 from bisect import bisect_left
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from difflib import SequenceMatcher
 from functools import reduce
 from itertools import chain
+from typing import Any
 
-from pydantic import Field
+from pydantic import Field, ValidationError, create_model
 
 from patchgym import settings
-from patchgym.agents import tools
 from patchgym.agents.fixes import trusted_changes
-from patchgym.agents.tools import TOOLS, Mistake
-from patchgym.chat.messages import assistant, system, user
+from patchgym.chat.messages import assistant, system, tool_result, user
 from patchgym.protocols import Model, Sandbox
-from patchgym.records import Message, Task
+from patchgym.records import Message, Task, Tool, ToolCall
+from patchgym.settings import explain, suggest
 
 _REPLY_ROOM = 2048
 _RECALLED_CALLS = 12
+VIEW_LINES = 100
+_MAX_FILE_BYTES = 8 * 2**20
+_TYPES: dict[object, str] = {str: "string", str | None: "string", int | None: "integer"}
 
 
 class ToolAgent:
@@ -46,14 +53,13 @@ class ToolAgent:
                 turn.append(user(reply.malformed or "Call a tool. If you are done, call submit."))
             for call in reply.tool_calls:
                 try:
-                    arguments = tools.checked_arguments(call)
+                    arguments = checked_arguments(call)
                     if call.name == "submit":
                         return arguments["answer"]
-                    result = await tools.ACTIONS[call.name](sandbox, **arguments)
+                    result = await ACTIONS[call.name](sandbox, **arguments)
                 except (Mistake, OSError) as error:
                     result = f"Error: {error}"
-                content = _cut(result, self.settings.output_chars)
-                turn.append({"role": "tool", "tool_call_id": call.id, "content": content})
+                turn.append(tool_result(call.id, _cut(result, self.settings.output_chars)))
             transcript.turns.append(turn)
 
     async def demonstrate(self, task: Task, sandbox: Sandbox) -> list[Message]:
@@ -114,7 +120,7 @@ def _cut(text: str, limit: int) -> str:
 
 def _edits(data: bytes, fixed: bytes) -> list[tuple[int, str, str]]:
     """Each difference as (line, old, new), with as few lines around it as the edit tool needs."""
-    encoding = tools.encoding_of(data)
+    encoding = encoding_of(data)
     old, new = (side.decode(encoding, "replace").splitlines(True) for side in (data, fixed))
     for context in (0, 1, 2, 4, 8, 32):
         groups = SequenceMatcher(None, old, new, autojunk=False).get_grouped_opcodes(context)
@@ -123,6 +129,108 @@ def _edits(data: bytes, fixed: bytes) -> list[tuple[int, str, str]]:
             for first, last in ((group[0], group[-1]) for group in groups)
         ]
         with suppress(Mistake):
-            if reduce(lambda text, edit: tools.replaced(text, *edit[1:]), edits, data) == fixed:
+            if reduce(lambda text, edit: replaced(text, *edit[1:]), edits, data) == fixed:
                 return edits
     return []
+
+
+def _schema(description: str, **fields: Any) -> type[settings.Settings]:
+    return create_model("Arguments", __doc__=description, __base__=settings.Settings, **fields)
+
+
+def _declared(name: str, schema: type[settings.Settings]) -> Tool:
+    """Plainer than pydantic's JSON schema, because every prompt holds it."""
+    fields = schema.model_fields
+    properties = {key: {"type": _TYPES[field.annotation]} for key, field in fields.items()}
+    required = [key for key, field in fields.items() if field.is_required()]
+    parameters = {"type": "object", "properties": properties, "required": required}
+    function = {"name": name, "description": schema.__doc__, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+_SCHEMAS = {
+    "shell": _schema("Run a bash command. There is no network.", command=str),
+    "view": _schema(
+        f"Show {VIEW_LINES} numbered lines of a file, from `start`.",
+        path=str,
+        start=(int | None, None),
+    ),
+    "edit": _schema(
+        "Replace `old`, which must occur once, by `new`. An empty `old` creates the file.",
+        **dict.fromkeys(("path", "old", "new"), str),
+    ),
+    "submit": _schema("Finish. Give `answer` if the task asks for one.", answer=(str | None, None)),
+}
+TOOLS = tuple(_declared(name, schema) for name, schema in _SCHEMAS.items())
+
+
+class Mistake(Exception):
+    """Its message is the feedback."""
+
+
+def checked_arguments(call: ToolCall) -> dict[str, Any]:
+    if call.name not in _SCHEMAS:
+        raise Mistake(f"there is no tool {call.name!r}; {suggest(call.name, _SCHEMAS)}")
+    try:
+        arguments = _SCHEMAS[call.name].model_validate(call.arguments).model_dump()
+    except ValidationError as error:
+        raise Mistake(f"wrong arguments for {call.name}: {explain(error)}") from None
+    if any("\0" in arguments.get(key, "") for key in ("command", "path")):
+        raise Mistake("a command or path cannot hold a NUL character")
+    return arguments
+
+
+async def shell(sandbox: Sandbox, command: str) -> str:
+    result = await sandbox.run(command)
+    ending = "timed out" if result.timed_out else f"exit status {result.status}"
+    return f"{result.output.rstrip()}\n[{ending}]".lstrip("\n")
+
+
+async def view(sandbox: Sandbox, path: str, start: int | None) -> str:
+    data = await sandbox.read(path, max_bytes=_MAX_FILE_BYTES)
+    encoding, lines, first = encoding_of(data), data.splitlines(), max(start or 1, 1)
+    shown = enumerate(lines[first - 1 : first - 1 + VIEW_LINES], first)
+    numbered = [f"{number}\t{line.decode(encoding)}" for number, line in shown]
+    if len(numbered) < max(len(lines), 1):
+        numbered.append(f"[the file has {len(lines)} lines]")
+    return "\n".join(numbered)
+
+
+async def edit(sandbox: Sandbox, path: str, old: str, new: str) -> str:
+    try:
+        data = await sandbox.read(path, max_bytes=_MAX_FILE_BYTES)
+    except OSError:
+        if old:
+            raise
+        data = b""
+    await sandbox.write(path, replaced(data, old, new))
+    return f"Edited {path}."
+
+
+def replaced(data: bytes, old: str, new: str) -> bytes:
+    """The rest of the file keeps its bytes, and the new text takes its line endings."""
+    encoding = encoding_of(data)
+    text = data.decode(encoding)
+    if text and not old:
+        raise Mistake("the file exists; put the text to replace in `old`")
+    if "\r\n" in text and ("\n" not in old or old not in text):
+        old, new = (part.replace("\r\n", "\n").replace("\n", "\r\n") for part in (old, new))
+    if old not in text:
+        raise Mistake("`old` is not in the file; copy it exactly, without line numbers")
+    if text and text.find(old) != text.rfind(old):
+        raise Mistake("`old` stands more than once in the file; add the lines around it")
+    try:
+        return text.replace(old, new, 1).encode(encoding)
+    except UnicodeEncodeError:
+        raise Mistake(f"`new` cannot be written in this file's encoding, {encoding}") from None
+
+
+def encoding_of(data: bytes) -> str:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return "latin-1"  # which keeps any bytes as they are
+    return "utf-8"
+
+
+ACTIONS: dict[str, Callable[..., Awaitable[str]]] = {"shell": shell, "view": view, "edit": edit}

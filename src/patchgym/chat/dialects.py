@@ -18,11 +18,7 @@ OPEN, CLOSE = CALL_TAGS = ("<tool_call>", "</tool_call>")
 
 _JSON_FORM = f'{OPEN}\n{{"name": "TOOL", "arguments": {{"KEY": "VALUE"}}}}\n{CLOSE}'
 _XML_FORM = f"{OPEN}\n<function=TOOL>\n<parameter=KEY>\nVALUE\n</parameter>\n</function>\n{CLOSE}"
-_JSON_CALLS = {
-    "open": OPEN,
-    "content": "json",
-    "transform": {"function": "{content}"},
-}
+_JSON_CALLS = {"open": OPEN, "content": "json", "transform": {"function": "{content}"}}
 _XML_CALLS = {
     "open_pattern": rf"{OPEN}\s*<function=(?P<name>[^\n>]+)>",
     "content": "xml-inline",

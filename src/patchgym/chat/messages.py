@@ -37,10 +37,17 @@ def reply_message(text: str, reasoning: str, calls: Sequence[ToolCall]) -> Messa
     if reasoning:
         message["reasoning_content"] = reasoning
     for call in calls:
-        function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-        entry = {"id": call.id, "type": "function", "function": function}
-        message.setdefault("tool_calls", []).append(entry)
+        add_call(message, call.id, call.name, json.dumps(call.arguments, ensure_ascii=False))
     return message
+
+
+def add_call(message: Message, call_id: str, name: str, arguments: str) -> None:
+    call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+    message.setdefault("tool_calls", []).append(call)
+
+
+def tool_result(call_id: str, content: Any) -> Message:
+    return {"role": "tool", "tool_call_id": call_id, "content": text_of(content)}
 
 
 def normalise(messages: Sequence[Message], start: int = 0) -> list[Message]:

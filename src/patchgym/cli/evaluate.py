@@ -131,15 +131,13 @@ def view(
 ) -> None:
     """Browse a run, also while it trains."""
     from patchgym.viewer.feed import Feed
-    from patchgym.viewer.page import export_page
-    from patchgym.viewer.server import Server
+    from patchgym.viewer.page import Server, export_page
 
     feeds = [Feed(path) for path in (run, other) if path]
     if export:
         size = export_page(feeds, export)
-        finish(
-            {"out": export, "bytes": size}, f"wrote {export} ({size / 1e6:.1f} MB)", as_json=as_json
-        )
+        text = f"wrote {export} ({size / 1e6:.1f} MB)"
+        finish({"out": export, "bytes": size}, text, as_json=as_json)
         return
     with Server(feeds, port) as server, suppress(KeyboardInterrupt):
         finish({"url": server.url}, server.url, as_json=as_json)

@@ -9,6 +9,7 @@ import typer
 
 from patchgym.cli.bench import RecipeFlag, on_bench
 from patchgym.cli.output import JsonFlag, SetFlag, finish, note
+from patchgym.errors import faults_as
 
 if TYPE_CHECKING:
     from patchgym.records import Lease, ProcessResult
@@ -79,8 +80,6 @@ def reap(recipe: RecipeFlag = None, overrides: SetFlag = None, as_json: JsonFlag
 
 
 def _leases(recipe: Path | None, overrides: list[str] | None, *, reap: bool) -> "list[Lease]":
-    from patchgym.errors import faults_as
-
     async def work(bench: "Workbench") -> "list[Lease]":
         with faults_as("transport"):
             return await (bench.sandboxes.reap() if reap else bench.sandboxes.provider.leases())

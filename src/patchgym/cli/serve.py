@@ -1,5 +1,6 @@
 """`serve`."""
 
+import asyncio
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -28,8 +29,6 @@ def serve(
     as_json: JsonFlag = False,
 ) -> None:
     """Serve a model over the OpenAI and Anthropic protocols, until Ctrl-C."""
-    import asyncio
-
     from patchgym.gateway.serving import ServeSettings, serve_until_stopped
     from patchgym.overrides import apply_overrides
     from patchgym.sampling.vllm.settings import without_learner

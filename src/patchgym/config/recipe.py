@@ -142,6 +142,9 @@ class Recipe(EpisodeSettings):
         splits = [self.eval.split] if self.eval.split else ["validation", "test"]
         return Selection.of(tasks, *splits, hint=self.tasks.hint).evenly(self.eval.limit)
 
+    def hint_on(self, tasks: TaskFile) -> str | None:
+        return Selection.of(tasks, "all", hint=self.tasks.hint).hints()
+
     def steps_on(self, tasks: TaskFile) -> int:
         if self.train.steps is not None:
             return self.train.steps

@@ -19,93 +19,73 @@ PathText = Annotated[
     str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)
 ]
 
-# The fields that are a key of the recipe as they stand.
-_KEYS = {
-    "model_name": "model.name",
-    "model_revision": "model.revision",
-    "num_train_epochs": "train.epochs",
-    "learning_rate": "optimizer.learning_rate",
-    "warmup_steps": "optimizer.warmup_steps",
-    "logging_steps": "logging.every",
-    "save_steps": "train.checkpoint_every",
-    "eval_steps": "eval.every",
-    "max_new_tokens": "sampling.max_tokens",
-    "temperature": "sampling.temperature",
-    "top_p": "sampling.top_p",
-    "gradient_checkpointing": "model.gradient_checkpointing",
-    "use_lora": "model.lora.enabled",
-    "lora_r": "model.lora.rank",
-    "lora_alpha": "model.lora.alpha",
-    "lora_dropout": "model.lora.dropout",
-    "lora_target_modules": "model.lora.targets",
-    "use_wandb": "logging.wandb",
-    "wandb_project": "logging.wandb_project",
-    "use_tensorboard": "logging.tensorboard",
-    "seed": "seed",
-    "max_length": "data.max_length",
-}
 _SAMPLING = ("max_new_tokens", "temperature", "top_p")
 _LORA = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules")
 
 
 class TrainingConfig(Settings):
-    """The usual settings of a run. Each is checked when it is set."""
+    """The usual settings of a run. Each is checked when it is set.
+
+    One that is a key of the recipe as it stands is annotated with that key.
+    """
 
     model_config = ConfigDict(frozen=False)
 
-    model_name: PathText = "Qwen/Qwen3-0.6B"
+    model_name: Annotated[PathText, "model.name"] = "Qwen/Qwen3-0.6B"
     """A hub id, or the folder of a model, an adapter or a run."""
-    model_revision: str | None = None
+    model_revision: Annotated[str | None, "model.revision"] = None
     """The hub branch, tag or commit."""
     output_dir: PathText = "./output"
     """The run folder. The trained model is its `model/`."""
-    num_train_epochs: float = Field(3, gt=0)
+    num_train_epochs: Annotated[float, "train.epochs"] = Field(3, gt=0)
     """Passes over the data."""
     per_device_train_batch_size: int = Field(4, ge=1)
     """Rows that a device holds at once. A micro-batch has this many times `max_length` tokens."""
     gradient_accumulation_steps: int = Field(4, ge=1)
     """A step takes this many times the rows of all devices. In RL a row is a prompt."""
-    learning_rate: float = Field(5e-5, gt=0)
+    learning_rate: Annotated[float, "optimizer.learning_rate"] = Field(5e-5, gt=0)
     """The peak learning rate."""
-    warmup_steps: int = Field(100, ge=0)
+    warmup_steps: Annotated[int, "optimizer.warmup_steps"] = Field(100, ge=0)
     """Steps over which it rises to that peak."""
-    logging_steps: int = Field(10, ge=1)
+    logging_steps: Annotated[int, "logging.every"] = Field(10, ge=1)
     """Steps between points in TensorBoard and Weights & Biases."""
-    save_steps: int = Field(500, ge=1)
+    save_steps: Annotated[int, "train.checkpoint_every"] = Field(500, ge=1)
     """Steps between checkpoints."""
-    eval_steps: int = Field(500, ge=1)
+    eval_steps: Annotated[int, "eval.every"] = Field(500, ge=1)
     """Steps between evaluations on `eval_data`."""
-    max_new_tokens: int = Field(512, ge=1)
+    max_new_tokens: Annotated[int, "sampling.max_tokens"] = Field(512, ge=1)
     """The longest completion that is sampled."""
-    temperature: float = Field(0.7, ge=0)
+    temperature: Annotated[float, "sampling.temperature"] = Field(0.7, ge=0)
     """For sampling, in RL and in evaluation."""
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: Annotated[float | None, "sampling.top_p"] = Field(None, gt=0, le=1)
     """Unset, it is 0.9 in evaluation and 1 in RL, which refuses any other value."""
     use_fp16: bool | None = None
     """float16, with loss scaling. With neither flag set, the hardware's best precision is used."""
     use_bf16: bool | None = None
     """bfloat16. If a flag is false and none is true, float32 is used."""
-    gradient_checkpointing: bool = True
+    gradient_checkpointing: Annotated[bool, "model.gradient_checkpointing"] = True
     """Recompute layers in the backward pass, to save memory."""
-    use_lora: bool = True
+    use_lora: Annotated[bool, "model.lora.enabled"] = True
     """Train an adapter. If false, every weight is trained."""
-    lora_r: int = Field(16, ge=1)
+    lora_r: Annotated[int, "model.lora.rank"] = Field(16, ge=1)
     """The adapter's rank."""
-    lora_alpha: float = Field(32, gt=0)
+    lora_alpha: Annotated[float, "model.lora.alpha"] = Field(32, gt=0)
     """The adapter's output is scaled by alpha / rank."""
-    lora_dropout: float | None = Field(None, ge=0, lt=1)
+    lora_dropout: Annotated[float | None, "model.lora.dropout"] = Field(None, ge=0, lt=1)
     """Unset, it is 0.05 for `sft` and `reward`, and 0 for the others, which refuse any other."""
-    lora_target_modules: list[str] | None = Field(["q_proj", "v_proj"], min_length=1)
+    lora_target_modules: Annotated[list[str] | None, "model.lora.targets"] = Field(
+        ["q_proj", "v_proj"], min_length=1
+    )
     """The layers to adapt, with their equivalents in the family. None is attention and MLP."""
-    use_wandb: bool = False
+    use_wandb: Annotated[bool, "logging.wandb"] = False
     """Log to Weights & Biases."""
-    wandb_project: str = "patchgym"
+    wandb_project: Annotated[str, "logging.wandb_project"] = "patchgym"
     """The project there."""
-    use_tensorboard: bool = True
+    use_tensorboard: Annotated[bool, "logging.tensorboard"] = True
     """Log to `tensorboard/` in the run folder."""
-    seed: int = 42
+    seed: Annotated[int, "seed"] = 42
     """Every random choice derives from it."""
-    max_length: int = Field(2048, ge=2)
+    max_length: Annotated[int, "data.max_length"] = Field(2048, ge=2)
     """Tokens in a row, prompt and completion together."""
 
     def __init__(self, /, **fields: Any) -> None:
@@ -126,6 +106,14 @@ class TrainingConfig(Settings):
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump()
+
+
+_KEYS = {
+    name: key
+    for name, field in TrainingConfig.model_fields.items()
+    for key in field.metadata
+    if isinstance(key, str)
+}
 
 
 def recipe_of(config: TrainingConfig, algorithm: str, more: Mapping[str, Any]) -> Recipe:

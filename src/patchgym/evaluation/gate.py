@@ -101,15 +101,13 @@ def gate_pair(base_path: str | Path, new_path: str | Path) -> dict[str, Any]:
         [then.repo for then, _ in pairs],
     )
     repos = sorted({then.repo for then, _ in pairs} - {""})
-    started = new.events("started")[0]
+    started, unsettled = new.events("started")[0], difference.verdict == "inconclusive"
     return {
         "verdict": difference.verdict,
         **_scores(pairs),
         "effect": difference.effect,
         "interval": [difference.low, difference.high],
-        "tasks_to_settle": difference.tasks_to_settle
-        if difference.verdict == "inconclusive"
-        else 0,
+        "tasks_to_settle": difference.tasks_to_settle if unsettled else 0,
         "clusters": len({then.cluster for then, _ in pairs}),
         "hint": started["hint"],
         "by_repo": {repo: _scores([p for p in pairs if p[0].repo == repo]) for repo in repos},

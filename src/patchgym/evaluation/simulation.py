@@ -16,6 +16,7 @@ from patchgym.evaluation.statistics import paired
 _POPULATION = 20_000  # functions; each trial draws its evaluation set from these
 _REPOSITORIES = 4
 _MOST_TASKS = 20  # of one function
+_EACH = (_POPULATION, 1)  # the shape of one draw for each function
 
 Chances = NDArray[np.float64]
 Logits = NDArray[np.float64]
@@ -30,32 +31,16 @@ class World(NamedTuple):
     """How many tasks each function has."""
 
 
-def _same(logits: Logits, rng: np.random.Generator) -> Logits:
-    return logits
-
-
-def _functions_move(logits: Logits, rng: np.random.Generator) -> Logits:
-    return logits + rng.normal(0, 1.0, (_POPULATION, 1))
-
-
-def _functions_flip(logits: Logits, rng: np.random.Generator) -> Logits:
-    return logits + rng.normal(0, 6.0, (_POPULATION, 1))
-
-
-def _repositories_trade(logits: Logits, rng: np.random.Generator) -> Logits:
-    return logits + np.where(np.arange(_POPULATION) % 2, 1.5, -1.5)[:, None]
-
-
-def _a_few_collapse(logits: Logits, rng: np.random.Generator) -> Logits:
-    return logits - 30 * (rng.random((_POPULATION, 1)) < 0.1)
-
-
 CHANGES: dict[str, Callable[[Logits, np.random.Generator], Logits]] = {
-    "the same model": _same,
-    "functions move a little, both ways": _functions_move,
-    "whole functions flip, both ways": _functions_flip,
-    "two repositories gain, two lose": _repositories_trade,
-    "a tenth of the functions collapse, the rest gain": _a_few_collapse,
+    "the same model": lambda logits, _: logits,
+    "functions move a little, both ways": lambda logits, rng: logits + rng.normal(0, 1.0, _EACH),
+    "whole functions flip, both ways": lambda logits, rng: logits + rng.normal(0, 6.0, _EACH),
+    "two repositories gain, two lose": lambda logits, _: (
+        logits + np.where(np.arange(_POPULATION) % 2, 1.5, -1.5)[:, None]
+    ),
+    "a tenth of the functions collapse, the rest gain": lambda logits, rng: (
+        logits - 30 * (rng.random(_EACH) < 0.1)
+    ),
 }
 
 

@@ -35,13 +35,13 @@ async def open_subject(settings: BaselineSettings) -> AsyncIterator[tuple[Actor,
     """Its actor, and what a resume tells it from any other by."""
     if url := _endpoint(settings.model.name):
         key = os.environ.get(API_KEY)
-        name = settings.served_name or await _only_model(url, key)
-        yield EndpointActor(url, name, settings.sampling, key), {"served_name": name}
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        name = settings.served_name or await _only_model(url, headers)
+        yield EndpointActor(url, name, settings.sampling, headers), {"served_name": name}
         return
-    from patchgym.models.hardware import apply_hardware, resolve_hardware  # imports torch
+    from patchgym.models.hardware import apply_hardware  # imports torch
 
-    model = resolve_hardware(settings.model)
-    apply_hardware(model, deterministic=False)
+    model = apply_hardware(settings.model, deterministic=False)
     async with open_actor(model, without_learner(settings.sampler), settings) as actor:
         yield actor, {"fingerprint": model_fingerprint(model), "dtype": model.dtype}
 
@@ -61,8 +61,7 @@ def _endpoint(name: str) -> str | None:
     return str(url.copy_with(path=url.path.rstrip("/").removesuffix("/chat/completions") or "/v1"))
 
 
-async def _only_model(url: str, key: str | None) -> str:
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
+async def _only_model(url: str, headers: dict[str, str]) -> str:
     try:
         async with httpx.AsyncClient(base_url=url, headers=headers, timeout=60) as client:
             response = await client.get("models")

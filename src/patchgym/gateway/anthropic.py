@@ -5,21 +5,12 @@ from collections.abc import Iterator
 
 from pydantic import Field, PositiveInt
 
-from patchgym.chat.messages import assistant, system, text_of
-from patchgym.gateway.wire import (
-    Body,
-    Json,
-    Kind,
-    Query,
-    Refusal,
-    Stops,
-    function_tool,
-    growth,
-    until_stop,
-)
+from patchgym.chat.messages import add_call, assistant, system, text_of, tool_result
+from patchgym.gateway import wire
+from patchgym.gateway.wire import Body, Json, Query, Refusal, function_tool, growth, until_stop
 from patchgym.records import Message, Reply
 
-_ERRORS: dict[Kind, tuple[int, str]] = {
+_ERRORS: dict[wire.Kind, tuple[int, str]] = {
     "request": (400, "invalid_request_error"),
     "context": (400, "invalid_request_error"),
     "key": (401, "authentication_error"),
@@ -43,7 +34,7 @@ class Messages(Body):
     tools: list[Json] | None = None
     tool_choice: Json | None = None
     thinking: Json | None = None
-    stop_sequences: Stops | None = None
+    stop_sequences: wire.Stops | None = None
 
     def query(self) -> Query:
         if self.messages[-1]["role"] == "assistant":
@@ -130,14 +121,9 @@ def _read(given: Json) -> list[Message]:
     results, texts = [], []
     for block in given["content"]:
         if block["type"] == "tool_result":
-            content = text_of(block.get("content"))
-            results.append(
-                {"role": "tool", "tool_call_id": block["tool_use_id"], "content": content}
-            )
+            results.append(tool_result(block["tool_use_id"], block.get("content")))
         elif block["type"] == "tool_use":
-            function = {"name": block["name"], "arguments": json.dumps(block["input"])}
-            call = {"id": block["id"], "type": "function", "function": function}
-            message.setdefault("tool_calls", []).append(call)
+            add_call(message, block["id"], block["name"], json.dumps(block["input"]))
         elif block["type"] == "thinking":
             message["reasoning_content"] = block["thinking"]
         elif block["type"] != "redacted_thinking":

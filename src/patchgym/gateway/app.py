@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from patchgym.chat.codec import whole_characters
 from patchgym.chat.messages import MAX_DEPTH, check_depth, normalise
-from patchgym.errors import InputError
+from patchgym.errors import InputError, PatchgymError
 from patchgym.gateway.anthropic import Messages, TokenCount
 from patchgym.gateway.completions import Completions
 from patchgym.gateway.responses import Responses
@@ -57,8 +57,8 @@ class App:
                     await _while_connected(request, self._answer(body, query, send))
                 else:
                     await _send_json(send, self._look_up(request.method, path))
-            except Refusal as refusal:
-                status, error = protocol.error(refusal)
+            except (Refusal, PatchgymError) as problem:
+                status, error = protocol.error(_refusal(problem))
                 await _send_json(send, error, status)
             # Many clients read only once they have sent it all, and closing would reset them.
             async for _ in chunks:
@@ -67,7 +67,8 @@ class App:
 
     def _look_up(self, method: str, path: str) -> Json:
         if (method, path) == ("GET", "/v1/models"):
-            return _models(self.name)
+            page = {"has_more": False, "first_id": self.name, "last_id": self.name}
+            return {"object": "list", "data": [_model(self.name)], **page}
         if method != "GET" or not path.startswith("/v1/models/"):
             raise Refusal("route", f"the routes are {', '.join(ROUTES)}")
         if path.removeprefix("/v1/models/") != self.name.rstrip("/"):
@@ -95,10 +96,16 @@ class App:
 
         try:
             await show(await self.responder.reply(query, show), True)
-        except Refusal as refusal:
+        except (Refusal, PatchgymError) as problem:
             if sent is None:
                 raise
-            await _write(send, _event(body.error_event(refusal)))
+            await _write(send, _event(body.error_event(_refusal(problem))))
+
+
+def _refusal(problem: Refusal | PatchgymError) -> Refusal:
+    if isinstance(problem, Refusal):
+        return problem
+    return Refusal("request" if isinstance(problem, InputError) else "fault", str(problem))
 
 
 def is_loopback(host: str) -> bool:
@@ -189,11 +196,6 @@ def _model(name: str) -> Json:
     model = {"id": name, "object": "model", "created": 0, "owned_by": "patchgym", "type": "model"}
     model |= {"display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
     return model
-
-
-def _models(name: str) -> Json:
-    page = {"has_more": False, "first_id": name, "last_id": name}
-    return {"object": "list", "data": [_model(name)], **page}
 
 
 async def _send_json(send: Send, content: Json, status: int = 200) -> None:

@@ -7,7 +7,7 @@ import secrets
 from dataclasses import dataclass
 
 from patchgym.chat.messages import user
-from patchgym.errors import BudgetSpent, InputError, PatchgymError, faults_as
+from patchgym.errors import BudgetSpent, PatchgymError, faults_as
 from patchgym.gateway.wire import OVERFLOW, Query, Refusal, Show
 from patchgym.protocols import Model
 from patchgym.records import Reply
@@ -65,10 +65,7 @@ class EpisodeResponder:
         return max(context - self._room(query), 0)
 
     def _room(self, query: Query) -> int:
-        try:
-            return self._model.room(query.messages, tools=query.tools)
-        except InputError as error:
-            raise Refusal("request", str(error)) from None
+        return self._model.room(query.messages, tools=query.tools)
 
     async def _call(self, query: Query) -> Reply:
         # Apart from the call, where an InputError would mean that the run is set up wrongly.

@@ -6,7 +6,7 @@ from itertools import count
 
 from pydantic import PositiveInt, PrivateAttr
 
-from patchgym.chat.messages import assistant, system, text_of, user
+from patchgym.chat.messages import add_call, assistant, system, text_of, tool_result, user
 from patchgym.gateway.wire import Body, Json, Query, Refusal, function_tool, growth
 from patchgym.records import Message, Reply, Tool
 
@@ -95,8 +95,7 @@ def _add(messages: list[Message], item: Json) -> None:
     """Reasoning, text and calls in a row are one reply, as they were when it was sampled."""
     kind = item.get("type", "message")
     if kind == "function_call_output":
-        output = text_of(item["output"])
-        messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": output})
+        messages.append(tool_result(item["call_id"], item["output"]))
         return
     if kind == "message" and item["role"] != "assistant":
         messages.append({"role": item["role"], "content": text_of(item["content"])})
@@ -110,9 +109,7 @@ def _add(messages: list[Message], item: Json) -> None:
         reply["reasoning_content"] = text_of(item.get("content") or item.get("summary"))
     elif kind == "function_call":
         name = ".".join(filter(None, [item.get("namespace"), item["name"]]))
-        function = {"name": name, "arguments": item["arguments"]}
-        call = {"id": item["call_id"], "type": "function", "function": function}
-        reply.setdefault("tool_calls", []).append(call)
+        add_call(reply, item["call_id"], name, item["arguments"])
     else:
         raise ValueError(f"input items of type {kind!r} are not supported")
 

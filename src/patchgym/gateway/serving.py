@@ -4,12 +4,12 @@ import asyncio
 import secrets
 import signal
 from bisect import bisect_left
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Protocol, TextIO, runtime_checkable
+from typing import TextIO
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -17,9 +17,9 @@ from patchgym import plugins
 from patchgym.chat.history import History
 from patchgym.chat.messages import reply_message
 from patchgym.chat.template import Chat, ChatSettings, Prompt
-from patchgym.errors import InputError, PatchgymError, cleaning_up, faults_as
+from patchgym.errors import cleaning_up, faults_as
 from patchgym.gateway.server import Gateway, bind
-from patchgym.gateway.wire import OVERFLOW, Kind, Query, Refusal, Show, until_stop
+from patchgym.gateway.wire import OVERFLOW, Query, Refusal, Show, until_stop
 from patchgym.models.settings import ModelSettings
 from patchgym.plugins import Choice
 from patchgym.protocols import Sampler
@@ -42,9 +42,16 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 
-@runtime_checkable
-class _Streams(Protocol):
-    def sample_stream(self, request: SampleRequest) -> AsyncGenerator[Sample]: ...
+class ServeSettings(Settings):
+    model: ModelSettings
+    sampler: Choice
+    sampling: SamplingSettings = SamplingSettings()
+    """For what a request leaves out."""
+    chat: ChatSettings = ChatSettings()
+    context: int = Field(default=32768, ge=2)
+    """The most tokens in one call. The model's own limit holds too."""
+    seed: int = Field(default_factory=lambda: secrets.randbits(32))
+    """Calls without a seed of their own are seeded from this and their number."""
 
 
 class _Options(BaseModel):
@@ -56,49 +63,30 @@ class _Options(BaseModel):
 class ServingResponder:
     """Keeps no Call, but writes each to `log`."""
 
-    def __init__(
-        self,
-        sampler: Sampler,
-        chat: Chat,
-        defaults: SamplingSettings,
-        *,
-        context: int,
-        seed: int,
-        log: TextIO | None = None,
-    ) -> None:
-        self._sampler, self._chat, self._defaults = sampler, chat, defaults
-        self._context, self._seed, self._log = context, seed, log
-        self._history = History(chat, CALLS_AT_ONCE, context)
+    def __init__(self, sampler: Sampler, chat: Chat, settings: ServeSettings, log: TextIO | None):
+        self._sampler, self._chat, self._defaults = sampler, chat, settings.sampling
+        self._context, self._seed, self._log = settings.context, settings.seed, log
+        self._history = History(chat, CALLS_AT_ONCE, settings.context)
         self._slots = asyncio.Semaphore(CALLS_AT_ONCE)
         self._numbers = count()
 
     def count(self, query: Query) -> int:
-        return len(self._prompt(query).ids)
+        return len(self._history.prompt(query.messages, query.tools).ids)
 
     async def reply(self, query: Query, show: Show | None) -> Reply:
         options = _options(query)
         async with self._slots:
-            prompt = self._prompt(query)
+            prompt = self._history.prompt(query.messages, query.tools)
             if len(prompt.ids) >= self._context:
                 raise Refusal("context", OVERFLOW)
             number = next(self._numbers)
             request = self._request(prompt, options, query.max_tokens, number)
-            try:
-                with faults_as("sampler"):
-                    sample = await self._sample(prompt, request, query.stops, show)
-            except PatchgymError as error:
-                kind: Kind = "request" if isinstance(error, InputError) else "fault"
-                raise Refusal(kind, str(error)) from None
+            with faults_as("sampler"):
+                sample = await self._sample(prompt, request, query.stops, show)
         reply, call = self._history.record(prompt, prompt.call(sample), number)
         if self._log:
             print(call.model_dump_json(), file=self._log, flush=True)
         return reply
-
-    def _prompt(self, query: Query) -> Prompt:
-        try:
-            return self._history.prompt(query.messages, query.tools)
-        except InputError as error:
-            raise Refusal("request", str(error)) from None
 
     def _request(
         self, prompt: Prompt, options: _Options, max_tokens: int | None, number: int
@@ -118,7 +106,7 @@ class ServingResponder:
     async def _sample(
         self, prompt: Prompt, request: SampleRequest, stops: Sequence[str], show: Show | None
     ) -> Sample:
-        if not (isinstance(self._sampler, _Streams) and (show or stops)):
+        if not (hasattr(self._sampler, "sample_stream") and (show or stops)):
             return await self._sampler.sample(request)
         held = max(map(len, stops), default=0) - 1  # these characters may begin a stop string
         async with aclosing(self._sampler.sample_stream(request)) as samples:
@@ -158,18 +146,6 @@ def _options(query: Query) -> _Options:
         raise Refusal("request", f"the request cannot be read: {explain(error)}") from None
 
 
-class ServeSettings(Settings):
-    model: ModelSettings
-    sampler: Choice
-    sampling: SamplingSettings = SamplingSettings()
-    """For what a request leaves out."""
-    chat: ChatSettings = ChatSettings()
-    context: int = Field(default=32768, ge=2)
-    """The most tokens in one call. The model's own limit holds too."""
-    seed: int = Field(default_factory=lambda: secrets.randbits(32))
-    """Calls without a seed of their own are seeded from this and their number."""
-
-
 async def serve_until_stopped(
     settings: ServeSettings,
     host: str,
@@ -183,21 +159,18 @@ async def serve_until_stopped(
     plugins.settings_of("sampler", settings.sampler)
     async with AsyncExitStack() as stack:
         log = stack.enter_context(calls.open("a", encoding="utf-8")) if calls else None
-        from patchgym.models.hardware import apply_hardware, resolve_hardware  # imports torch
+        from patchgym.models.hardware import apply_hardware  # imports torch
         from patchgym.models.loading import load_config, load_tokenizer
 
-        loaded = resolve_hardware(settings.model)
-        apply_hardware(loaded, deterministic=False)
+        loaded = apply_hardware(settings.model, deterministic=False)
         chat = Chat(load_tokenizer(loaded), settings.chat)
         longest = getattr(load_config(loaded), "max_position_embeddings", settings.context)
         sampler: Sampler = plugins.build("sampler", settings.sampler, loaded)
         await stack.enter_async_context(cleaning_up(sampler.close))
         await sampler.start()
 
-        context = min(settings.context, longest)
-        responder = ServingResponder(
-            sampler, chat, settings.sampling, context=context, seed=settings.seed, log=log
-        )
+        settings = settings.model_copy(update={"context": min(settings.context, longest)})
+        responder = ServingResponder(sampler, chat, settings, log)
         gateway = await stack.enter_async_context(Gateway(responder, key, settings.model.name))
         port, stop = await gateway.listen(host, port), asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -36,7 +36,7 @@ class Query:
 
 
 class Responder(Protocol):
-    """What stands behind a gateway: an episode's model, or that of `serve`. Raises Refusal."""
+    """What stands behind a gateway: an episode's model, or that of `serve`."""
 
     async def reply(self, query: Query, show: Show | None) -> Reply:
         """`show` may get the reply's beginning, as it grows. Cancelled if the client leaves."""

@@ -134,9 +134,10 @@ class Learner:
         scored = dict(zip(order, (arrays for result in results for arrays in result), strict=True))
         return [Outputs(*map(torch.from_numpy, scored[index])) for index in range(len(rows))]
 
-    def digest(self) -> str:
-        """Names the trained weights, bit for bit, however they are sharded."""
-        return self._digest(whole_state=False)
+    def digest(self, *, whole_state: bool = False) -> str:
+        """Names the trained weights, or all of a checkpoint, bit for bit, however it is sharded."""
+        shards = self._crew.call(Worker.checksums, whole_state)[: self._shards]
+        return _hash({name: sum(shard[name] for shard in shards) % 2**64 for name in shards[0]})
 
     def weights(self) -> LearnerWeights:
         return LearnerWeights(self._crew)
@@ -148,7 +149,7 @@ class Learner:
     def save(self, folder: Path) -> None:
         """Write all that is needed to go on, apart from the frozen weights and any gradient."""
         self._crew.call(Worker.save, folder.absolute())
-        proof = {"shapes": self._shapes(), "checksum": self._digest(whole_state=True)}
+        proof = {"shapes": self._shapes(), "checksum": self.digest(whole_state=True)}
         (folder / _STATE_FILE).write_text(self._progress.model_copy(update=proof).model_dump_json())
 
     def load(self, folder: Path, *, keep_schedule: bool = False) -> None:
@@ -172,7 +173,7 @@ class Learner:
         self._crew.call(Worker.keep_reference, progress.has_reference)
         self._crew.call(Worker.load, folder.absolute())
         self._progress = progress
-        if self._digest(whole_state=True) != progress.checksum:
+        if self.digest(whole_state=True) != progress.checksum:
             raise checkpoint.damaged(folder, "its tensors do not match their checksum")
 
     @property
@@ -184,10 +185,6 @@ class Learner:
     def _gradient_norm(self) -> float:
         squares = self._crew.call(Worker.squared_gradient)[: self._shards]
         return math.sqrt(sum(squares)) / self._loss_scale
-
-    def _digest(self, whole_state: bool) -> str:
-        shards = self._crew.call(Worker.checksums, whole_state)[: self._shards]
-        return _hash({name: sum(shard[name] for shard in shards) % 2**64 for name in shards[0]})
 
     def _shapes(self) -> str:
         return _hash({name: weight.shape for name, weight in self._crew.worker.trained.items()})

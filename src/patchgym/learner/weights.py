@@ -10,17 +10,10 @@ from torch import Tensor
 
 from patchgym.errors import InputError
 from patchgym.learner.worker import Crew, Worker
+from patchgym.models import loading
 from patchgym.models.building import VALUE_HEAD
 from patchgym.models.families import checkpoint_tensors
 from patchgym.models.files import save_tensors
-from patchgym.models.loading import (
-    INDEX,
-    StoredWeights,
-    copy_side_files,
-    is_multimodal,
-    load_checkpoint_config,
-    load_tokenizer,
-)
 from patchgym.models.locating import locate_model
 from patchgym.models.lora import write_adapter
 
@@ -52,7 +45,7 @@ class LearnerWeights:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(f"{folder} is in use; export to a new or empty folder")
         folder.mkdir(parents=True, exist_ok=True)
-        load_tokenizer(self._settings).save_pretrained(folder)
+        loading.load_tokenizer(self._settings).save_pretrained(folder)
         if head := self._exact("value_head."):
             save_tensors({name: tensor.cpu() for name, tensor in head.items()}, folder / VALUE_HEAD)
         if self.is_adapter and not merge:
@@ -76,9 +69,8 @@ class LearnerWeights:
     def _save_model(self, folder: Path) -> None:
         """In the layout of the checkpoint that it came from, one file's worth at a time."""
         lm, known = self._policy.lm, self._policy.family.shares_prefixes
-        tied = dict(lm.named_parameters(remove_duplicate=False)).keys() - dict(
-            lm.named_parameters()
-        )
+        every = dict(lm.named_parameters(remove_duplicate=False))
+        tied = every.keys() - dict(lm.named_parameters())
         names = [name for name in lm.state_dict() if name not in tied and ".lora_" not in name]
         tensors: Iterable[tuple[str, Tensor]] = (
             (name, tensor.cpu())
@@ -87,10 +79,10 @@ class LearnerWeights:
         )
         config = type(lm.config).from_dict(lm.config.to_dict())
         config.architectures = [type(lm).__name__]
-        if known and is_multimodal(self._settings):
-            stored = StoredWeights(locate_model(self._settings))
+        if known and loading.is_multimodal(self._settings):
+            stored = loading.StoredWeights(locate_model(self._settings))
             tensors = chain(checkpoint_tensors(tensors, True), stored.others(lm))
-            config = load_checkpoint_config(self._settings)
+            config = loading.load_checkpoint_config(self._settings)
         elif known:
             tensors = checkpoint_tensors(tensors, False)
 
@@ -102,8 +94,8 @@ class LearnerWeights:
             files |= dict.fromkeys(group, file)
             size += sum(tensor.nbytes for tensor in group.values())
         index = {"metadata": {"total_size": size}, "weight_map": files}
-        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
-        copy_side_files(self._settings, folder)
+        (folder / loading.INDEX).write_text(json.dumps(index, indent=2) + "\n")
+        loading.copy_side_files(self._settings, folder)
         config.dtype = config.get_text_config().dtype = self._crew.worker.dtype
         config.save_pretrained(folder)  # last: a folder without it is not taken for a model
 

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from patchgym.learner.checkpoint import read_tensors, write_tensors
+from patchgym.learner.memory import activation_budget, activation_bytes
 from patchgym.learner.settings import OptimizerSettings
 from patchgym.learner.terms import Outputs, Row, Term
 from patchgym.models.building import build_policy
 from patchgym.models.forest import Forest
 from patchgym.models.hardware import torch_dtype
 from patchgym.models.lora import merged
-from patchgym.models.memory import activation_budget, activation_bytes
 from patchgym.models.policy import Head, Scores
 from patchgym.models.settings import ModelSettings
 from patchgym.models.shards import checksum, local, whole
@@ -108,9 +108,8 @@ class Worker:
         """Every tensor of a checkpoint."""
         moments = self.optimizer.moments() if self.optimizer else {}
         reference = {f"reference/{name}": weight for name, weight in self.reference.items()}
-        return (
-            {name: weight.detach() for name, weight in self.trained.items()} | moments | reference
-        )
+        weights = {name: weight.detach() for name, weight in self.trained.items()}
+        return weights | moments | reference
 
     def checksums(self, whole_state: bool) -> dict[str, int]:
         tensors = self.state() if whole_state else self.trained

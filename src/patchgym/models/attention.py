@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from patchgym.models.cpu_kernels import fastest_kernel
+from patchgym.models.cpu_kernels import Inputs, fastest_kernel
 from patchgym.models.forest import Forest
 
 _SMALL = 128  # neighbouring subtrees of this many tokens in all share a call, under a mask
@@ -50,6 +50,10 @@ class _Block(NamedTuple):
     end: int
     mask: Tensor | None
 
+    def inputs(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Inputs:
+        start, stop, end, mask = self
+        return query[:, :, start:end], key[:, :, start:stop], value[:, :, start:stop], mask, scale
+
 
 def _blocks(forest: Forest, dtype: torch.dtype) -> list[_Block]:
     blocks: list[_Block] = []
@@ -77,10 +81,9 @@ class _SegmentAttention(torch.autograd.Function):
         _, heads, tokens, width = query.shape
         out = torch.empty(1, tokens, heads, width).transpose(1, 2)
         totals = torch.empty(1, tokens, heads).transpose(1, 2)  # log-sum-exp of the scores so far
-        for start, stop, end, mask in reversed(blocks):  # descendants first
-            part, total = fastest_kernel().forward(
-                query[:, :, start:end], key[:, :, start:stop], value[:, :, start:stop], mask, scale
-            )
+        for block in reversed(blocks):  # descendants first
+            start, stop, end, _ = block
+            part, total = fastest_kernel().forward(block.inputs(query, key, value, scale))
             own = stop - start
             out[:, :, start:stop], totals[:, :, start:stop] = part[:, :, :own], total[:, :, :own]
             if end > stop:
@@ -100,18 +103,13 @@ class _SegmentAttention(torch.autograd.Function):
         d_query = torch.zeros_like(query, dtype=torch.float32)
         d_key, d_value = torch.empty_like(key), torch.empty_like(value)
         # Given the joined output and total, the kernel returns exactly this block's share.
-        for start, stop, end, mask in ctx.blocks:
-            share, d_key[:, :, start:stop], d_value[:, :, start:stop] = fastest_kernel().backward(
-                grad[:, :, start:end],
-                query[:, :, start:end],
-                key[:, :, start:stop],
-                value[:, :, start:stop],
-                out[:, :, start:end],
-                totals[:, :, start:end],
-                mask,
-                ctx.scale,
+        for block in ctx.blocks:
+            keys, queries = slice(block.start, block.stop), slice(block.start, block.end)
+            share, d_key[:, :, keys], d_value[:, :, keys] = fastest_kernel().backward(
+                block.inputs(query, key, value, ctx.scale),
+                *(each[:, :, queries] for each in (grad, out, totals)),
             )
-            d_query[:, :, start:end].add_(share)
+            d_query[:, :, queries].add_(share)
         return d_query.to(query.dtype), d_key, d_value, None, None
 
 

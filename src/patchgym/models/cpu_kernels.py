@@ -16,29 +16,22 @@ _TILE = 128  # query tokens at a time, so that their scores stay in the cache
 _MAX_THREADS_FOR_TILES = 8  # a tile is too little work for more
 _LOG2_E = math.log2(math.e)  # exp2 is three times as fast as exp
 
+Inputs = tuple[Tensor, Tensor, Tensor, Tensor | None, float]  # query, key, value, mask, scale
+
 
 class Fused:
     """The kernel behind scaled_dot_product_attention, which keeps the log-sum-exp to itself."""
 
     @staticmethod
-    def forward(
-        query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
-    ) -> tuple[Tensor, Tensor]:
+    def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
+        query, key, value, mask, scale = inputs
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
             query, key, value, is_causal=mask is None, attn_mask=mask, scale=scale
         )
 
     @staticmethod
-    def backward(
-        grad: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        out: Tensor,
-        totals: Tensor,
-        mask: Tensor | None,
-        scale: float,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(inputs: Inputs, grad: Tensor, out: Tensor, totals: Tensor) -> tuple[Tensor, ...]:
+        query, key, value, mask, scale = inputs
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
             grad, query, key, value, out, totals, 0.0, mask is None, attn_mask=mask, scale=scale
         )
@@ -48,9 +41,8 @@ class Tiled:
     """The same through oneDNN's products. As in the fused kernel, scores are in float32."""
 
     @staticmethod
-    def forward(
-        query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
-    ) -> tuple[Tensor, Tensor]:
+    def forward(inputs: Inputs) -> tuple[Tensor, Tensor]:
+        query, key, value, mask, scale = inputs
         heads = key.shape[1]
         queries = _by_key_head(query, heads, torch.float32) * (scale * _LOG2_E)
         keys, values = key[0].float().contiguous(), value[0].contiguous()
@@ -67,23 +59,13 @@ class Tiled:
         return _by_head(out.div_(sums), query), _by_head(totals, query)[..., 0]
 
     @staticmethod
-    def backward(
-        grad: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        out: Tensor,
-        totals: Tensor,
-        mask: Tensor | None,
-        scale: float,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(inputs: Inputs, grad: Tensor, out: Tensor, totals: Tensor) -> tuple[Tensor, ...]:
         """Scores are [keys, queries] here, so a product's bias subtracts each query's constant."""
+        query, key, value, mask, scale = inputs
         heads, dtype = key.shape[1], key.dtype
         queries, grads = _by_key_head(query, heads, dtype), _by_key_head(grad, heads, dtype)
-        exact_queries, exact_keys = (
-            queries.float(),
-            (key[0].float() * (scale * _LOG2_E)).contiguous(),
-        )
+        exact_queries = queries.float()
+        exact_keys = (key[0].float() * (scale * _LOG2_E)).contiguous()
         keys, values = key[0].contiguous(), value[0].contiguous()
         less_totals = _by_key_head(totals[..., None], heads, torch.float32)[..., 0] * -_LOG2_E
         means = (grad.float() * out).sum(-1, keepdim=True)

@@ -6,7 +6,7 @@ token `k` is in the context of token `q` exactly when `k <= q < ends[k]`.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,14 +14,6 @@ from numpy.typing import NDArray
 from patchgym.records import Ids
 
 Indices = NDArray[np.int64]
-
-
-class Segment(NamedTuple):
-    """A run of tokens without a branch. Its descendants are `stop:end`."""
-
-    start: int
-    stop: int
-    end: int
 
 
 @dataclass(eq=False)
@@ -38,10 +30,7 @@ class Forest:
 
     @classmethod
     def grow(
-        cls,
-        sequences: Sequence[Sequence[int]],
-        marks: Sequence[Sequence[int]],
-        share: bool = True,
+        cls, sequences: Sequence[Sequence[int]], marks: Sequence[Sequence[int]], share: bool = True
     ) -> tuple[Self, list[Indices]]:
         """The forest, and where each sequence's marked tokens lie in it."""
         ids = [Ids.of(sequence) for sequence in sequences]
@@ -71,8 +60,8 @@ class Forest:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def segments(self) -> list[Segment]:
-        """In the order of the layout, so a parent comes before its children."""
+    def segments(self) -> list[tuple[int, int, int]]:
+        """Each run `start:stop` without a branch, and its subtree to `end`. Parents first."""
         starts = [0, *(np.flatnonzero(np.diff(self.ends)) + 1).tolist()]
         stops = [*starts[1:], len(self)]
-        return [Segment(a, b, int(self.ends[a])) for a, b in zip(starts, stops, strict=True)]
+        return [(a, b, int(self.ends[a])) for a, b in zip(starts, stops, strict=True)]

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from patchgym import concurrency
 from patchgym.errors import InputError
 from patchgym.models.settings import ModelSettings
 
@@ -32,8 +33,8 @@ def resolve_hardware(settings: ModelSettings) -> ModelSettings:
     return settings.model_copy(update={"device": device, "dtype": dtype, "threads": threads})
 
 
-def apply_hardware(settings: ModelSettings, deterministic: bool) -> None:
-    """Set threads, allocator and kernels for the whole process."""
+def apply_hardware(settings: ModelSettings, deterministic: bool) -> ModelSettings:
+    """Set threads, allocator and kernels for the whole process. Returns the resolved settings."""
     settings = resolve_hardware(settings)
     torch.set_num_threads(settings.threads or 1)
     if settings.device == "cpu":
@@ -44,6 +45,7 @@ def apply_hardware(settings: ModelSettings, deterministic: bool) -> None:
         torch.use_deterministic_algorithms(deterministic, warn_only=True)
         # cuDNN compiles its attention anew for each shape, and so for each sampled token.
         torch.backends.cuda.enable_cudnn_sdp(False)
+    return settings
 
 
 def torch_dtype(settings: ModelSettings) -> torch.dtype:
@@ -64,8 +66,7 @@ def _usable_cores() -> int:
     cores = os.cpu_count() or 1
     if cores > 4:  # a second thread on a core slows large matrix products
         cores = psutil.cpu_count(logical=False) or cores
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
+    cores = min(cores, concurrency.cores())
     with suppress(OSError, ValueError):  # no cgroup, or no quota
         quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
         cores = min(cores, math.ceil(quota / period))

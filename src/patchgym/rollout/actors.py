@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol, cast
 
 import httpx
@@ -44,44 +45,36 @@ class Actor(Protocol):
     def model(self, job: Job, budgets: Budgets) -> AbstractAsyncContextManager[RecordedModel]: ...
 
 
+@dataclass
 class SamplerActor:
-    def __init__(
-        self, sampler: Sampler, chat: Chat, sampling: SamplingSettings, deterministic: bool = False
-    ) -> None:
-        self.sampler = sampler
-        self.chat = chat
-        self.sampling = sampling
-        self.deterministic = deterministic
-        self._rounds = Rounds(sampler.sample)
+    sampler: Sampler
+    chat: Chat
+    sampling: SamplingSettings
+    deterministic: bool = False
+
+    def __post_init__(self) -> None:
+        self._rounds = Rounds(self.sampler.sample)
 
     @asynccontextmanager
     async def model(self, job: Job, budgets: Budgets) -> AsyncIterator[RecordedModel]:
         # A model only ever samples, which is all that Rounds can do.
         sampler = cast(Sampler, self._rounds) if self.deterministic else self.sampler
         with self._rounds.seat(job.id) if self.deterministic else nullcontext():
-            yield RecordingModel(
-                sampler, self.chat, self.sampling, budgets, episode=job.id, seed=job.seed
-            )
+            yield RecordingModel(self.sampling, budgets, job.seed, self.chat, sampler, job.id)
 
 
 class EndpointActor:
     deterministic = False
 
-    def __init__(
-        self, url: str, name: str, sampling: SamplingSettings, api_key: str | None = None
-    ) -> None:
-        self._url = url
-        self._name = name
-        self._sampling = sampling
-        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self._tls = httpx.create_ssl_context()  # slow to make, so once and not for each client
+    def __init__(self, url: str, name: str, sampling: SamplingSettings, headers: dict[str, str]):
+        self._name, self._sampling = name, sampling
+        tls = httpx.create_ssl_context()  # slow to make, so once and not for each client
+        self._client = partial(httpx.AsyncClient, base_url=url, headers=headers, verify=tls)
 
     @asynccontextmanager
     async def model(self, job: Job, budgets: Budgets) -> AsyncIterator[RecordedModel]:
-        async with httpx.AsyncClient(
-            base_url=self._url, headers=self._headers, timeout=_ENDPOINT_TIMEOUT_S, verify=self._tls
-        ) as client:
-            yield EndpointModel(client, self._name, self._sampling, budgets, seed=job.seed)
+        async with self._client(timeout=_ENDPOINT_TIMEOUT_S) as client:
+            yield EndpointModel(self._sampling, budgets, job.seed, client, self._name)
 
 
 class Rounds:

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from statistics import fmean
 from typing import Any
 
@@ -74,22 +73,6 @@ class Group:
             for outcome, refused in zip(outcomes, refusals, strict=True)
         ]
         return cls(jobs[0].task, list(outcomes), refusals, rewards, list(advantages(rewards)))
-
-    @classmethod
-    def split(
-        cls,
-        batch: Sequence[Sequence[Job]],
-        outcomes: Sequence[Outcome],
-        version: int,
-        advantages: Advantages,
-        staleness: int = 0,
-    ) -> list["Group"]:
-        """`outcomes` are those of all the batch's jobs, in order."""
-        rest = iter(outcomes)
-        return [
-            cls.of(jobs, list(islice(rest, len(jobs))), version, advantages, staleness)
-            for jobs in batch
-        ]
 
     @property
     def mixed(self) -> bool:

@@ -1,9 +1,17 @@
 """From jobs to outcomes: stage, act, freeze, grade, and try again after a fault."""
 
 import asyncio
+import json
+import re
+import time
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, zip_longest
@@ -18,16 +26,16 @@ from patchgym.chat.template import Chat
 from patchgym.concurrency import cores, map_bounded
 from patchgym.errors import FaultError, faults_as
 from patchgym.protocols import AgentProgram, Model, Sandbox
-from patchgym.records import Call, Grade, Outcome, Submission, Task
+from patchgym.records import Call, Episode, Fault, Grade, Outcome, Submission, Task
 from patchgym.rewards.scoring import Scorer
 from patchgym.rollout.actors import Actor, Job, RecordedModel
-from patchgym.rollout.attempt import Attempt
 from patchgym.rollout.watch import run_agent
 from patchgym.settings import Settings
 from patchgym.tasks.workbench import Workbench
 
 Result = TypeVar("Result")
 OnOutcome = Callable[[Job, Outcome], None]
+_SCRUBBED = "[secret]"
 
 
 class RolloutSettings(Settings):
@@ -39,6 +47,62 @@ class RolloutSettings(Settings):
     """Further attempts after a fault."""
     backoff_s: float = Field(default=1.0, ge=0)
     """The wait before the first retry. It doubles each time."""
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self._seconds[phase] += time.monotonic() - began
+
+    def take(self) -> dict[str, float]:
+        """The seconds of each phase since the last `take`."""
+        seconds, self._seconds = self._seconds, defaultdict(float)
+        return {phase: round(spent, 4) for phase, spent in seconds.items()}
+
+
+class Attempt:
+    """What is known of a job so far, over all its tries."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.task = job.task  # once staged, as this episode has it
+        self.episode = Episode(id=job.id, task_id=job.task.id, sample=job.sample)
+        self.submission: Submission | None = None
+        self.grade: Grade | None = None
+        self.faults: list[Fault] = []
+        self.secrets: list[str] = []
+        self.clock = Stopwatch()
+
+    @property
+    def completion(self) -> str:
+        """For reward functions: the agent's answer, or else the text of its last reply."""
+        if self.submission and self.submission.text is not None:
+            return self.submission.text
+        return self.episode.calls[-1].turn[-1].get("content") or ""
+
+    def note(self, error: FaultError) -> None:
+        self.faults.append(Fault.of(error))
+
+    def outcome(self) -> Outcome:
+        fault = None if self.grade else self.faults[-1]
+        outcome = Outcome(
+            episode=self.episode,
+            submission=self.submission,
+            grade=self.grade,
+            fault=fault,
+            retried=tuple(self.faults[:-1] if fault else self.faults),
+            # A lease that cannot confirm its release raises, or adds a note to the first error.
+            released=not (fault and (fault.stage == "cleanup" or fault.notes)),
+            seconds=self.clock.take(),
+        )
+        return _scrubbed(outcome, self.secrets) if self.secrets else outcome
 
 
 @dataclass
@@ -81,21 +145,16 @@ class _Slots:
                 turn.set_result(None)
 
 
+@dataclass
 class Runner:
-    def __init__(
-        self,
-        bench: Workbench,
-        agent: AgentProgram,
-        settings: RolloutSettings,
-        budgets: Budgets,
-        scorer: Scorer | None = None,
-    ) -> None:
-        self.bench = bench
-        self.agent = agent
-        self.settings = settings
-        self.budgets = budgets
-        self.scorer = scorer or Scorer(())
-        sandboxes = bench.sandboxes
+    bench: Workbench
+    agent: AgentProgram
+    settings: RolloutSettings
+    budgets: Budgets
+    scorer: Scorer = field(default_factory=lambda: Scorer(()))
+
+    def __post_init__(self) -> None:
+        settings, sandboxes = self.settings, self.bench.sandboxes
         self.width = min(settings.concurrency, sandboxes.capacity)
         # Tests that fight for this machine's cores would time out through no fault of the patch.
         self.gradings = settings.gradings or (cores() if sandboxes.shares_cores else self.width)
@@ -231,3 +290,14 @@ class Runner:
 async def answer_once(task: Task, sandbox: Sandbox, model: Model) -> str:
     """The agent of plain prompts. It never touches the sandbox."""
     return (await model.chat(task.messages or [user(task.brief)])).text
+
+
+def _scrubbed(outcome: Outcome, secrets: Sequence[str]) -> Outcome:
+    """Blank the secrets in every text, and keep the token ids, which spell them, out of JSON."""
+    text = outcome.model_dump_json()
+    for secret in sorted(secrets, key=len, reverse=True):
+        spelled = re.escape(json.dumps(secret, ensure_ascii=False)[1:-1])
+        text = re.sub(spelled, _SCRUBBED, text, flags=re.IGNORECASE)
+    fields = json.loads(text)
+    fields["episode"]["ids_withheld"] = True
+    return Outcome.model_validate(fields)

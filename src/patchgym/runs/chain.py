@@ -24,17 +24,13 @@ class Mark(TypedDict):
     hash: str
 
 
-class Break(NamedTuple):
-    line: int
-    problem: str
-
-
 class Walk(NamedTuple):
     """The sound start of a log. `hashes[n]` is the hash after n records."""
 
     hashes: list[str]
     size: int
-    broken: Break | None
+    broken: tuple[int, str] | None
+    """The number of the first line that is wrong, and how."""
 
     def reaches(self, mark: Mark) -> bool:
         return self.hashes[mark["records"] : mark["records"] + 1] == [mark["hash"]]
@@ -57,7 +53,7 @@ def walk(path: Path, start: str) -> Walk:
     for number, line in enumerate(rest, 1):
         digest, sound = _seal(hashes[-1], line[:-_SEAL_BYTES])
         if line != sound:
-            return Walk(hashes, size, Break(number, _diagnose(number, line, rest)))
+            return Walk(hashes, size, (number, _diagnose(number, line, rest)))
         hashes.append(digest)
         size += len(line)
     return Walk(hashes, size, None)

@@ -2,9 +2,9 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, Protocol
+from typing import Any
 
 from pydantic import Field
 
@@ -26,12 +26,6 @@ class LoggingSettings(Settings):
     """Send every n-th step, and every evaluation. `metrics.jsonl` always holds all steps."""
 
 
-class Sink(Protocol):
-    def log(self, step: int, phase: str, values: Mapping[str, float], when: float) -> None: ...
-
-    def close(self) -> None: ...
-
-
 class Sinks:
     """A sink that fails is dropped with a warning, and the run goes on."""
 
@@ -39,36 +33,31 @@ class Sinks:
         self, settings: LoggingSettings, folder: RunFolder, recipe: Mapping[str, Any]
     ) -> None:
         self._every = settings.every
-        self._sinks: dict[str, Sink] = {}
+        self._sinks: dict[str, _TensorBoard | _Wandb] = {}
         if settings.wandb:
             import_extra("wandb", "wandb")  # bad input, and better told now than after the run
         if settings.tensorboard:
-            self._open("TensorBoard", lambda: _TensorBoard(folder))
+            with self._guard("TensorBoard"):
+                self._sinks["TensorBoard"] = _TensorBoard(folder)
             # Written afresh, so that steps which a resume took back are not drawn twice.
             for row in folder.metric_rows():
-                self._send(row["step"], row["phase"], row["values"], row["time"])
+                self.log(row["step"], row["phase"], row["values"], row["time"])
         if settings.wandb:
-            self._open("wandb", lambda: _Wandb(settings.wandb_project, folder, recipe))
+            with self._guard("wandb"):
+                self._sinks["wandb"] = _Wandb(settings.wandb_project, folder, recipe)
 
-    def log(self, step: int, phase: str, values: Mapping[str, float | None]) -> None:
-        self._send(step, phase, values, time.time())
-
-    def close(self) -> None:
-        for name in list(self._sinks):
-            with self._guard(name):
-                self._sinks.pop(name).close()
-
-    def _open(self, name: str, make: Callable[[], Sink]) -> None:
-        with self._guard(name):
-            self._sinks[name] = make()
-
-    def _send(self, step: int, phase: str, values: Mapping[str, Any], when: float) -> None:
+    def log(self, step: int, phase: str, values: Mapping[str, Any], when: float = 0) -> None:
         if phase != "eval" and step % self._every:
             return
         numbers = {key: value for key, value in values.items() if isinstance(value, int | float)}
         for name, sink in list(self._sinks.items()):
             with self._guard(name):
-                sink.log(step, phase, numbers, when)
+                sink.log(step, phase, numbers, when or time.time())
+
+    def close(self) -> None:
+        for name in list(self._sinks):
+            with self._guard(name):
+                self._sinks.pop(name).close()
 
     @contextmanager
     def _guard(self, name: str) -> Iterator[None]:

@@ -5,15 +5,14 @@ import hashlib
 import json
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
 from patchgym import __version__
-from patchgym.errors import InputError, PatchgymError
-from patchgym.files import replace_file, same_cause, writing
+from patchgym.errors import InputError
+from patchgym.files import noted_on, replace_file, writing
 from patchgym.records import Outcome
 from patchgym.runs.chain import Log, Mark, Walk, encode
 from patchgym.runs.folder import FORMAT, LOGS, Commit, Kind, RunFolder, first_hash
@@ -101,16 +100,9 @@ class RunWriter(RunFolder):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type | None, first: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        try:
+    def __exit__(self, kind: object, first: BaseException | None, trace: object) -> None:
+        with noted_on(first, "closing the run") if first else nullcontext():
             self.close()
-        except PatchgymError as second:
-            if first is None:
-                raise
-            if not same_cause(first, second):
-                first.add_note(f"closing the run also failed: {second}")
 
     def _append(self, log: str, fields: Mapping[str, Any]) -> None:
         try:

@@ -20,9 +20,8 @@ class StateCache:
     def __init__(self, model: Any, spans: int) -> None:
         self.config, self.device = model.config, model.device
         self._capacity = 2 * spans + 1  # a pass reads at most one a span, and writes one
-        self._owners: dict[int, Node | None] = dict.fromkeys(
-            range(1, self._capacity)
-        )  # oldest first
+        # Oldest first.
+        self._owners: dict[int, Node | None] = dict.fromkeys(range(1, self._capacity))
         self._layers: dict[Any, tuple[Tensor, Tensor]] = {}
 
     def layer(self, module: Any, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,11 +42,8 @@ class StateCache:
         for span in spans:
             if span.node.state is None:
                 state = span.node.state = next(iter(self._owners))
-                if (
-                    (before := self._owners.pop(state))
-                    and before is not span.node
-                    and before.state == state
-                ):
+                before = self._owners.pop(state)
+                if before and before is not span.node and before.state == state:
                     before.state = None
                 self._owners[state] = span.node
 

@@ -16,8 +16,7 @@ from patchgym.sampling.gate import Gate
 from patchgym.sampling.settings import EmbeddedSettings
 
 if TYPE_CHECKING:
-    from patchgym.sampling.draw import Draft
-    from patchgym.sampling.engines import Counters
+    from patchgym.sampling.engines import Counters, Draft
     from patchgym.sampling.worker import Worker
 
 T = TypeVar("T")

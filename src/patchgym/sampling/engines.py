@@ -1,19 +1,43 @@
 """The loops that advance all running calls. They are synchronous, and know nothing of versions."""
 
 import copy
+import math
+import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from patchgym.errors import InputError
+from patchgym.errors import FaultError, InputError, PatchgymError
+from patchgym.records import Finish, SampleRequest
 from patchgym.sampling.attention import AttentionPlan, KeyValueCache
 from patchgym.sampling.delta_net import DeltaNetPlan, StateCache, rewind_to_states
-from patchgym.sampling.draw import Draft, draw
 from patchgym.sampling.radix import Node, RadixTree, Span
 from patchgym.sampling.settings import EmbeddedSettings
+
+
+class Draft:
+    """A call while it is being sampled."""
+
+    def __init__(self, request: SampleRequest) -> None:
+        self.request = request
+        self.tokens: list[int] = []
+        self.logprobs: list[float] = []
+        self.error: PatchgymError | None = None
+        self.random = random.Random(request.seed)  # one number a token, whatever the batch
+
+    @property
+    def finish(self) -> Finish | None:
+        if self.tokens and self.tokens[-1] in self.request.stop_ids:
+            return "stop"
+        return "length" if len(self.tokens) >= self.request.max_tokens else None
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.error or self.finish)
 
 
 @dataclass
@@ -22,10 +46,6 @@ class Counters:
     """Tokens that would go through the model if every call ran alone."""
     computed: int = 0
     """Tokens that did."""
-
-    @property
-    def reused(self) -> int:
-        return self.requested - self.computed
 
 
 class TreeEngine:
@@ -175,3 +195,45 @@ class PlainEngine:
         output = self._model(input_ids=ids, cache=cache, use_cache=True, logits_to_keep=1)
         self._counters.computed += ids.shape[1]
         return output.logits[:, -1], output.get("cache")
+
+
+def draw(drafts: Sequence[Draft], rows: Sequence[int], logits: Tensor) -> None:
+    """Add a token to each draft, from its row of `logits` [rows, vocabulary]."""
+    alike: dict[tuple[float, float], list[tuple[Draft, int]]] = defaultdict(list)
+    for draft, row in zip(drafts, rows, strict=True):
+        alike[draft.request.temperature, draft.request.top_p].append((draft, row))
+    for (temperature, top_p), members in alike.items():
+        used, own = torch.tensor([row for _, row in members]).unique(return_inverse=True)
+        scores = (logits if len(used) == len(logits) else logits[used]).float()
+        if temperature not in (0, 1):
+            scores = scores / temperature
+        if temperature and top_p < 1:
+            scores = _nucleus(scores, top_p)
+        logprobs, own = scores.log_softmax(-1), own.to(logits.device)
+        if temperature:
+            tokens = _invert(logprobs, own, [draft.random.random() for draft, _ in members])
+        else:
+            tokens = logprobs.argmax(-1)[own]
+        chosen = zip(members, tokens.tolist(), logprobs[own, tokens].tolist(), strict=True)
+        for (draft, _), token, logprob in chosen:
+            if math.isfinite(logprob):
+                draft.tokens.append(token)
+                draft.logprobs.append(logprob)
+            else:
+                draft.error = FaultError("sampler", "the model's logits are not finite")
+
+
+def _nucleus(scores: Tensor, top_p: float) -> Tensor:
+    """Keep the fewest likeliest tokens that hold `top_p` of the probability."""
+    ranked, order = scores.softmax(-1).sort(descending=True, stable=True)
+    beyond = ranked.cumsum(-1) - ranked >= top_p
+    return scores.masked_fill(beyond.scatter(-1, order, beyond), -math.inf)
+
+
+def _invert(logprobs: Tensor, rows: Tensor, quantiles: list[float]) -> Tensor:
+    """The token at each quantile of its row's distribution."""
+    mass = logprobs.exp().cumsum(-1, dtype=torch.float64)  # [rows, vocabulary]
+    # Searching for every quantile in every row is cheaper than a copy of a row for each draft.
+    targets = mass[:, -1:] * mass.new_tensor(quantiles)
+    found = torch.searchsorted(mass, targets, right=True)  # [rows, drafts]
+    return found.gather(0, rows[None])[0].clamp(max=mass.shape[1] - 1)

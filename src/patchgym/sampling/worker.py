@@ -15,8 +15,7 @@ from patchgym.models.settings import ModelSettings
 from patchgym.protocols import Weights
 from patchgym.records import SampleRequest
 from patchgym.sampling import attention, delta_net
-from patchgym.sampling.draw import Draft
-from patchgym.sampling.engines import Counters, PlainEngine, TreeEngine
+from patchgym.sampling.engines import Counters, Draft, PlainEngine, TreeEngine
 from patchgym.sampling.settings import EmbeddedSettings
 
 logger = logging.getLogger(__name__)

@@ -27,7 +27,7 @@ from patchgym.records import Environment, Lease, SandboxSpec
 from patchgym.sandbox.images import BARE_IMAGE, context_archive, context_digest
 from patchgym.sandbox.leases import from_label, to_label
 from patchgym.sandbox.outside import Outside
-from patchgym.sandbox.pipes import BOOTSTRAP, ProcessPipes
+from patchgym.sandbox.pipes import BOOTSTRAP, ProcessPipes, run_program
 from patchgym.sandbox.session import Session
 
 LABEL = "patchgym.lease"
@@ -80,22 +80,8 @@ class Host:
         self, stage: Stage, *arguments: str, stdin: bytes | int = b"", within_s: float | None = 120
     ) -> str:
         """What the client printed. `stdin` is bytes or a descriptor."""
-        source, data = (PIPE, stdin) if isinstance(stdin, bytes) else (stdin, None)
-        process = await asyncio.create_subprocess_exec(
-            *self.command(*arguments),
-            stdin=source,
-            stdout=PIPE,
-            stderr=PIPE,
-            start_new_session=True,
-        )
-        try:
-            out, errors = await asyncio.wait_for(process.communicate(data), within_s)
-        except TimeoutError:
-            out, errors = b"", b"no answer in time"
-        finally:
-            if process.returncode is None:
-                process.kill()
-        if process.returncode == 0:
+        status, out, errors = await run_program(self.command(*arguments), within_s, stdin)
+        if status == 0:
             return out.decode().strip()
         cause = (out + errors).decode(errors="replace").strip()[-1500:]
         raise FaultError(stage, f"docker {arguments[0]} on {self.url or 'this machine'}: {cause}")
@@ -200,11 +186,7 @@ class Docker:
             if environment.image:
                 await first.docker("setup", "pull", "--quiet", "--", name, within_s=None)
             else:
-                options = (
-                    f"--network={self.settings.build_network}",
-                    "--force-rm",
-                    f"--tag={name}",
-                )
+                options = f"--network={self.settings.build_network}", "--force-rm", f"--tag={name}"
                 archive = context_archive(environment.context)
                 await first.docker("setup", "build", *options, "-", stdin=archive, within_s=None)
             pinned = await first.pin(name)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from signal import SIGKILL, SIGSTOP
 
 import psutil
@@ -69,9 +70,7 @@ class LocalProvider:
         return pipes
 
     def _outside(self, supervisor: int, root: str) -> Outside:
-        async def end_processes() -> None:
-            await asyncio.to_thread(_kill_below, supervisor)
-
+        end_processes = partial(asyncio.to_thread, _kill_below, supervisor)
         return Outside(end_processes, root if os.access(root, os.R_OK) else None)
 
     def _refuse_image(self, spec: SandboxSpec) -> None:

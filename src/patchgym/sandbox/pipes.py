@@ -78,6 +78,24 @@ class ProcessPipes:
         return False
 
 
+async def run_program(
+    argv: Sequence[str], within_s: float | None, stdin: bytes | int = b""
+) -> tuple[int | None, bytes, bytes]:
+    """Its status and output. `stdin` is bytes or a descriptor."""
+    source, data = (PIPE, stdin) if isinstance(stdin, bytes) else (stdin, None)
+    process = await asyncio.create_subprocess_exec(
+        *argv, stdin=source, stdout=PIPE, stderr=PIPE, start_new_session=True, limit=1 << 20
+    )
+    try:
+        out, errors = await asyncio.wait_for(process.communicate(data), within_s)
+    except TimeoutError:
+        return None, b"", b"no answer in time"
+    finally:
+        if process.returncode is None:
+            process.kill()
+    return process.returncode, out, errors
+
+
 async def _tail(stream: asyncio.StreamReader) -> str:
     kept = b""
     while chunk := await stream.read(1 << 16):

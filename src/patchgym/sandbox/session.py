@@ -1,6 +1,5 @@
 """The Sandbox protocol, written once for every provider."""
 
-import asyncio
 import errno
 import math
 import os
@@ -10,7 +9,6 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from subprocess import PIPE
 from typing import Self
 
 from patchgym.errors import FaultError
@@ -18,7 +16,7 @@ from patchgym.protocols import ConnectionHandler
 from patchgym.records import Lease, ProcessResult, SandboxSpec, ShellResult
 from patchgym.sandbox.channel import PATIENCE_S, Capture, Channel, Request, encode
 from patchgym.sandbox.outside import Outside
-from patchgym.sandbox.pipes import Pipes
+from patchgym.sandbox.pipes import Pipes, run_program
 from patchgym.sandbox.relay import open_relay
 
 MAX_BYTES = 64 << 20  # of a file or of a program's output, unless the caller says otherwise
@@ -155,15 +153,9 @@ class Session:
         return posixpath.join(self.workdir, path)
 
     async def _copy_in(self, source: Path, path: str) -> None:
-        tar = await asyncio.create_subprocess_exec(
-            "tar", "-cf", "-", "-C", source, ".", stdout=PIPE, stderr=PIPE, limit=1 << 20
-        )
-        try:
-            archive, errors = await asyncio.wait_for(tar.communicate(), 10 * PATIENCE_S)
-        finally:
-            if tar.returncode is None:
-                tar.kill()
-        if tar.returncode == 0:
+        tar = ["tar", "-cf", "-", "-C", str(source), "."]
+        status, archive, errors = await run_program(tar, 10 * PATIENCE_S)
+        if status == 0:
             words = ["unpack", path, str(len(archive))]
             job = await self._channel.call(words, Request(), 10 * PATIENCE_S, raw=archive)
             if job.status == 0:

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from patchgym.errors import InputError
-from patchgym.files import replacing, writing
+from patchgym.files import remove_whole, replacing, writing
 from patchgym.runs.folder import LOGS, RunFolder, as_commit, file_digests
 from patchgym.runs.writer import RunWriter
 
@@ -64,10 +64,7 @@ def save(folder: RunWriter, state: State, write_learner: Callable[[Path], None])
 
 
 def prune(folder: RunWriter, keep: int) -> None:
-    hidden = folder.checkpoints_path / _PARTIAL
-    shutil.rmtree(hidden, ignore_errors=True)
-    for old in _listed(folder)[:-keep]:
-        shutil.rmtree(old.rename(hidden))  # out of sight first, so that no half of it is ever seen
+    remove_whole(_listed(folder)[:-keep], folder.checkpoints_path / _PARTIAL)
 
 
 def set_aside_later(folder: RunWriter, resumed: Path) -> None:

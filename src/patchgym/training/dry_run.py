@@ -1,7 +1,6 @@
 """What `train --dry-run` says: the recipe as it was understood, and the memory that it needs."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,10 @@ from patchgym import plugins
 from patchgym.config.recipe import Recipe
 from patchgym.distributed.cluster import ranks_of
 from patchgym.errors import InputError
+from patchgym.learner.memory import estimate_memory
 from patchgym.models.locating import locate_model
-from patchgym.models.memory import estimate_memory
 from patchgym.models.settings import ModelSettings
+from patchgym.sampling.vllm.settings import VllmSettings
 from patchgym.training.display import summary
 
 _DATA_SUFFIXES = (".json", ".jsonl", ".csv", ".parquet")
@@ -67,13 +67,10 @@ def _check_paths(recipe: Recipe) -> None:
             path = getattr(plugins.settings_of("reward", reward), "path", None)
             locate_model(ModelSettings.check({"name": path}, "reward 'model'"))
     sampler = plugins.settings_of("sampler", recipe.sampler)
-    if recipe.sampler.name.lower() == "vllm" and not recipe.cluster.sampler_nodes:
-        if (folder := getattr(sampler, "folder", None)) and not os.path.isdir(folder):
+    if isinstance(sampler, VllmSettings) and not recipe.cluster.sampler_nodes:
+        if (folder := sampler.folder) and not os.path.isdir(folder):
             raise InputError(f"sampler.folder: {folder} is not a folder; make it, or name another")
-        if (python := getattr(sampler, "python", None)) and not shutil.which(
-            os.path.expanduser(python)
-        ):
-            raise InputError(f"sampler.python: {python} is no program; name an interpreter")
+        sampler.interpreter()
 
 
 def _notes(recipe: Recipe) -> Iterator[str]:

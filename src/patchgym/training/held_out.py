@@ -1,6 +1,7 @@
 """Scores the policy on held-out tasks, as the recipe's `[eval]` table says."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from patchgym.algorithms.base import Policy
@@ -19,8 +20,7 @@ async def play(
     tasks: Sequence[Task], recipe: Recipe, runner: Runner, actor: SamplerActor
 ) -> list[tuple[Task, Outcome]]:
     changes = recipe.eval.model_dump(include={"temperature", "top_p"}, exclude_none=True)
-    sampling = actor.sampling.model_copy(update=changes)
-    actor = SamplerActor(actor.sampler, actor.chat, sampling, actor.deterministic)
+    actor = replace(actor, sampling=actor.sampling.model_copy(update=changes))
     jobs = [
         job
         for number, task in enumerate(tasks)

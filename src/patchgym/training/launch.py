@@ -11,29 +11,22 @@ from patchgym.config.preflight import preflight
 from patchgym.config.recipe import Recipe
 from patchgym.distributed.cluster import open_cluster
 from patchgym.distributed.ranks import follow, is_follower, open_learner, rank_count
-from patchgym.errors import FaultError, InputError, describe, is_out_of_memory
+from patchgym.errors import FaultError, InputError, is_out_of_memory
 from patchgym.evaluation.lineage import model_fingerprint
-from patchgym.files import replacing, same_cause, scratch_folder, writing
-from patchgym.models.hardware import apply_hardware, resolve_hardware
+from patchgym.files import replacing, scratch_folder, writing
+from patchgym.models.hardware import apply_hardware
 from patchgym.rollout.setup import load_chat, open_actor, open_runner
 from patchgym.runs.folder import RunFolder, as_commit
 from patchgym.runs.sinks import Sinks
 from patchgym.runs.writer import RunWriter, check_free
 from patchgym.stopping import run_to_end
 from patchgym.tasks.batch import prepare_repositories
-from patchgym.tasks.selection import Selection
 from patchgym.tasks.store import TaskFile
 from patchgym.training import checkpoints
-from patchgym.training.display import Display, summary
+from patchgym.training import resume as resuming
+from patchgym.training.display import summary
 from patchgym.training.inputs import open_tasks
 from patchgym.training.loop import Loop
-from patchgym.training.resume import (
-    as_stored,
-    refuse_changes,
-    refuse_lost_steps,
-    refuse_other_environments,
-    warn_of_idle_changes,
-)
 from patchgym.training.run import Run, TrainResult
 from patchgym.training.weight_sync import WeightSync
 
@@ -63,12 +56,12 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
         folder, saved, commit, state = None, None, None, checkpoints.State()
         if resume and RunFolder.exists(out):
             folder = stack.enter_context(RunWriter(out))
-            recipe = as_stored(recipe, folder)
+            recipe = resuming.as_stored(recipe, folder)
         else:
             check_free(out)
         cluster = await stack.enter_async_context(open_cluster(recipe))  # it chooses the devices
-        recipe = recipe.model_copy(update={"model": resolve_hardware(recipe.model)})
-        apply_hardware(recipe.model, recipe.deterministic)
+        model = apply_hardware(recipe.model, recipe.deterministic)
+        recipe = recipe.model_copy(update={"model": model})
 
         chat = load_chat(recipe.model, recipe.chat)
         until_stored = stack.enter_context(ExitStack())
@@ -76,8 +69,7 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
         tasks = _stored_tasks(recipe, folder) or open_tasks(recipe, chat, scratch)
         if not folder:
             _refuse_other_tasks(out / "tasks.jsonl", tasks)
-        hint = Selection.of(tasks, "all", hint=recipe.tasks.hint).hints()
-        steps = recipe.steps_on(tasks)
+        hint, steps = recipe.hint_on(tasks), recipe.steps_on(tasks)
         _announce(recipe, out, steps, hint)
         facts: dict[str, Any] = {
             "algorithm": recipe.algorithm,
@@ -88,13 +80,13 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
             "hint": hint,
         }
         if folder:
-            refuse_changes(folder, facts)
+            resuming.refuse_changes(folder, facts)
             if newest := checkpoints.newest(folder):
                 saved, state, commit = newest[0], newest[1].state, as_commit(newest[1].commit)
-            refuse_lost_steps(folder, steps, state.step)
+            resuming.refuse_lost_steps(folder, steps, state.step)
             finished = state.step == steps and checkpoints.is_final(folder, state)
             if finished and rank_count() == 1:  # others await orders
-                warn_of_idle_changes(folder, recipe)
+                resuming.warn_of_idle_changes(folder, recipe)
                 return TrainResult.of(folder, state, hint)
 
         runner, actor = None, None
@@ -103,20 +95,15 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
             environments = await prepare_repositories(tasks, runner.bench)
             facts |= {"agent": recipe.agent.name, "environments": environments}
             if folder and not recipe.tasks.allow_changed_environments:
-                refuse_other_environments(folder, facts["environments"])
+                resuming.refuse_other_environments(folder, environments)
             await preflight(recipe, tasks, runner, chat)
         if recipe.is_rl or (runner and recipe.held_out_tasks(tasks)):
             actor = await stack.enter_async_context(
-                open_actor(recipe.model, cluster.sampler(recipe), recipe, recipe.deterministic)
+                open_actor(model, cluster.sampler(recipe), recipe, recipe.deterministic)
             )
+        head, watch = recipe.build_algorithm().head, cluster.check_ranks
         learner = stack.enter_context(
-            open_learner(
-                recipe.model,
-                recipe.learner,
-                seed=recipe.seed,
-                head=recipe.build_algorithm().head,
-                watch=cluster.check_ranks,
-            )
+            open_learner(model, recipe.learner, seed=recipe.seed, head=head, watch=watch)
         )
 
         # Last, so that a run which cannot start leaves no folder in the way of the next try.
@@ -129,13 +116,13 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
         sinks = Sinks(recipe.logging, folder, stored)
         stack.callback(sinks.close)
 
-        run = Run(recipe, folder, learner, sinks, Display(hint), state)
+        run = Run(recipe, folder, learner, sinks, state)
         run.start(saved, **facts)
         try:
             sync = WeightSync(actor, learner, recipe.gap_limit) if actor else None
             await Loop(run, chat, runner, sync).train()
         except (asyncio.CancelledError, Exception) as error:
-            _keep_finished_steps(run, error)
+            run.stop(error)
             raise
         run.finish()
         if recipe.is_rl and state.step and state.policy_version == bool(state.warm_steps):
@@ -174,15 +161,6 @@ def _remedy_for(error: Exception) -> str | None:
     if isinstance(error, FaultError) and error.stage == "sampler":
         return "Check that the sampler runs and can be reached, then add --resume"
     return None
-
-
-def _keep_finished_steps(run: Run, first: BaseException) -> None:
-    try:
-        run.stop("interrupted" if isinstance(first, asyncio.CancelledError) else describe(first))
-    except Exception as second:
-        if not same_cause(first, second):
-            first.add_note(f"the last checkpoint also failed: {describe(second)}")
-    log.info("stopped; %s is kept up to step %d, for --resume", run.folder.path, run.saved_step)
 
 
 def _stored_tasks(recipe: Recipe, folder: RunFolder | None) -> TaskFile | None:

@@ -13,8 +13,7 @@ from patchgym.algorithms.sft import Sft
 from patchgym.chat.template import Chat
 from patchgym.concurrency import task_group
 from patchgym.evaluation.scoring import score_outcomes
-from patchgym.rollout.attempt import Stopwatch
-from patchgym.rollout.runner import Runner
+from patchgym.rollout.runner import Runner, Stopwatch
 from patchgym.training import held_out
 from patchgym.training.batches import Batch, BatchSource, Demonstrations, Rows
 from patchgym.training.rollouts import AsyncRollouts, Rollouts

@@ -6,7 +6,7 @@ from patchgym.chat.template import Chat
 from patchgym.config.recipe import Recipe
 from patchgym.errors import FaultError, InputError
 from patchgym.files import scratch_folder
-from patchgym.models.hardware import apply_hardware, resolve_hardware
+from patchgym.models.hardware import apply_hardware
 from patchgym.records import Message, Outcome, shared_prefix
 from patchgym.rollout.groups import group_jobs, refusal
 from patchgym.rollout.setup import load_chat, open_actor, open_runner
@@ -19,8 +19,7 @@ def preview(recipe: Recipe, task_id: str | None) -> tuple[dict[str, Any], str]:
     """The episode as data, and as text. By default it is of the first task to train on."""
     if not recipe.has_episodes:
         raise InputError(f"{recipe.algorithm} runs no episodes on data; use a grpo or ppo recipe")
-    model = resolve_hardware(recipe.model)
-    apply_hardware(model, recipe.deterministic)
+    model = apply_hardware(recipe.model, recipe.deterministic)
     chat = load_chat(model, recipe.chat)
     with scratch_folder() as scratch:
         tasks = open_tasks(recipe, chat, scratch)

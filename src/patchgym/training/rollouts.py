@@ -42,19 +42,20 @@ class Rollouts:
     async def _fill(self, cursor: int) -> list[Group]:
         """Dynamic sampling: groups with nothing to teach are replaced, in the order of drawing."""
         groups: list[Group] = []
+        judged_by = self.state.policy_version, self.algorithm.advantages, self.train.max_staleness
         await self.sync.start_afresh()
         for _ in range(1 + self.train.refills):
             if missing := self.train.batch_size - sum(map(self.algorithm.learns_from, groups)):
-                batch, outcomes = await self._play(cursor + len(groups), missing)
-                judged_by = self.algorithm.advantages, self.train.max_staleness
-                groups += Group.split(batch, outcomes, self.state.policy_version, *judged_by)
+                played = await self._play(cursor + len(groups), missing)
+                groups += [Group.of(jobs, outcomes, *judged_by) for jobs, outcomes in played]
         return groups
 
-    async def _play(self, cursor: int, count: int) -> tuple[list[list[Job]], list[Outcome]]:
+    async def _play(self, cursor: int, count: int) -> list[tuple[list[Job], list[Outcome]]]:
         batch = [self._jobs_at(place) for place in range(cursor, cursor + count)]
         jobs = [job for group in batch for job in group]
         with episode_bar(f"step {self.state.step + 1}", len(jobs)) as progress:
-            return batch, await self.runner.run(jobs, self.sync.actor, on_outcome=progress)
+            outcomes = iter(await self.runner.run(jobs, self.sync.actor, on_outcome=progress))
+        return [(group, [next(outcomes) for _ in group]) for group in batch]
 
     def _jobs_at(self, place: int) -> list[Job]:
         task, size = self.run.task_sampler.draw(place), self.train.group_size
@@ -71,7 +72,7 @@ class AsyncRollouts(Rollouts):
         self._ahead = ahead
         self._started: deque[tuple[list[Job], asyncio.Task[list[Outcome]]]] = deque()
 
-    async def _play(self, cursor: int, count: int) -> tuple[list[list[Job]], list[Outcome]]:
+    async def _play(self, cursor: int, count: int) -> list[tuple[list[Job], list[Outcome]]]:
         """Start as many groups as the bound allows, and wait for the `count` oldest."""
         train, step = self.train, self.state.step
         # Every step takes a batch or more, so what starts now is trained within this many steps.
@@ -81,10 +82,9 @@ class AsyncRollouts(Rollouts):
             playing = self._ahead.create_task(self.runner.run(jobs, self.sync.actor))
             self._started.append((jobs, playing))
 
-        oldest, outcomes = [self._started.popleft() for _ in range(count)], []
+        oldest = [self._started.popleft() for _ in range(count)]
         with episode_bar(f"step {step + 1}", count * train.group_size) as progress:
             for jobs, playing in oldest:
                 for job, outcome in zip(jobs, await playing, strict=True):
-                    outcomes.append(outcome)
                     progress(job, outcome)
-        return [jobs for jobs, _ in oldest], outcomes
+        return [(jobs, playing.result()) for jobs, playing in oldest]

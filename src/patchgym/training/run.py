@@ -1,7 +1,7 @@
 """A run in progress: the learner, where the run stands, and its records."""
 
+import asyncio
 import logging
-import shutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from typing import Any
 
 from patchgym import plugins
 from patchgym.config.recipe import Recipe
-from patchgym.errors import InputError
-from patchgym.files import replacing, writing
+from patchgym.errors import InputError, describe
+from patchgym.files import noted_on, remove_whole, replacing, writing
 from patchgym.learner.learner import Learner
 from patchgym.records import Outcome, Task, derive_seed
 from patchgym.rollout.groups import Group, reward_mismatches, rollout_metrics
@@ -54,20 +54,11 @@ class Run:
     or on a thread that it waits for before it ends."""
 
     def __init__(
-        self,
-        recipe: Recipe,
-        folder: RunWriter,
-        learner: Learner,
-        sinks: Sinks,
-        display: Display,
-        state: State,
+        self, recipe: Recipe, folder: RunWriter, learner: Learner, sinks: Sinks, state: State
     ) -> None:
-        self.recipe = recipe
-        self.folder = folder
-        self.learner = learner
-        self.display = display
+        self.recipe, self.folder, self.learner, self.state = recipe, folder, learner, state
         self.tasks = TaskFile(folder.tasks_path)
-        self.state = state
+        self.display = Display(recipe.hint_on(self.tasks))
         self.steps = recipe.steps_on(self.tasks)
         self.algorithm = recipe.build_algorithm()
         tasks, seed = recipe.training_tasks(self.tasks), recipe.seed
@@ -114,7 +105,8 @@ class Run:
             environments = facts.get("environments", {})
             self.folder.event("resumed", step=self.state.step, environments=environments)
         record_changes(self.folder, self.recipe, self.state.step)
-        self._drop_model()  # of an earlier end, which would pass for that of the steps to come
+        # The model of an earlier end would pass for that of the steps to come.
+        remove_whole([self.folder.model_path], self.folder.path / _MODEL_DRAFT)
         self._saved = self.state.model_copy(deep=True)
 
     def finish_warm_step(self, batch: Batch, values: dict[str, float]) -> None:
@@ -229,12 +221,16 @@ class Run:
         self._save()
         checkpoints.prune(self.folder, self.recipe.train.keep_checkpoints)
 
-    def stop(self, reason: str) -> None:
+    def stop(self, first: BaseException) -> None:
         """Keep every finished step, unless weights or logs are in the middle of another."""
-        if not self.folder.lost_a_record and self.learner.digest() == self.state.policy_digest:
-            self.learner.discard()
-            self._save()  # and prune none: these weights may be what stopped the run
-        self.folder.event("stopped", step=self.state.step, reason=reason)
+        reason = "interrupted" if isinstance(first, asyncio.CancelledError) else describe(first)
+        with noted_on(first, "the last checkpoint"):
+            if not self.folder.lost_a_record and self.learner.digest() == self.state.policy_digest:
+                self.learner.discard()
+                self._save()  # and prune none: these weights may be what stopped the run
+            self.folder.event("stopped", step=self.state.step, reason=reason)
+        kept = self._saved.step
+        log.info("stopped; %s is kept up to step %d, for --resume", self.folder.path, kept)
 
     def finish(self) -> None:
         self.checkpoint()
@@ -247,17 +243,6 @@ class Run:
             policy_digest=self.state.policy_digest,
             files=file_digests(self.folder.path, final.rglob("*")),
         )
-
-    @property
-    def saved_step(self) -> int:
-        """Where a resume would go on."""
-        return self._saved.step
-
-    def _drop_model(self) -> None:
-        hidden = self.folder.path / _MODEL_DRAFT
-        shutil.rmtree(hidden, ignore_errors=True)
-        if self.folder.model_path.exists():  # out of sight first, so that no half of it is seen
-            shutil.rmtree(self.folder.model_path.rename(hidden))
 
     def _save(self) -> None:
         if self.state != self._saved:

@@ -1,13 +1,12 @@
 """Weight sync: the sampler gets the learner's weights, and shows that the two are one policy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import sub
 from statistics import fmean
 
 from patchgym.errors import PatchgymError, faults_as
 from patchgym.learner.learner import Learner
 from patchgym.learner.terms import Row
-from patchgym.protocols import Sampler
 from patchgym.records import Call, SampleRequest, derive_seed
 from patchgym.rollout.actors import SamplerActor
 
@@ -31,9 +30,17 @@ class WeightSync:
             self._served, self._paused = (version, digest), False
 
     async def check(self, version: int) -> None:
-        probe = self.actor.chat.render(_PROBE)
+        """That the sampler serves the trainer's policy, on a few tokens."""
+        prompt, seed = self.actor.chat.render(_PROBE), derive_seed("probe", version)
         with faults_as("sampler"):
-            await check_publication(self.actor.sampler, self._score, probe, version, self._limit)
+            call = await self._probe(SampleRequest(prompt, _CHECK_TOKENS, seed), version)
+            gap = self._gap(call, temperature=1.0)
+        if not gap <= self._limit:
+            raise PatchgymError(
+                f"at version {version} the sampler's log-probs differ from the trainer's by "
+                f"{gap:.3g} on average, over the limit of {self._limit:g}. Check that both run the "
+                "same model in the same dtype, and that nothing else updates the sampler's weights"
+            )
 
     async def pause(self) -> None:
         """Give the sampler's memory to the learner, until the next `publish`."""
@@ -58,13 +65,12 @@ class WeightSync:
             derive_seed("gap", version),
             temperature=self.actor.sampling.temperature,
         )
-        return await probe_call(self.actor.sampler, request, version)
+        return await self._probe(request, version)
 
     def checked_gap(self, gap: float | None, current: Call) -> float:
         """The mean log-prob gap: as an update has measured it, or else on this call."""
         if gap is None:
-            scored = self._score(current, self.actor.sampling.temperature)
-            gap = fmean(map(abs, map(sub, scored, current.logprobs)))
+            gap = self._gap(current, self.actor.sampling.temperature)
         if not gap <= self._limit:
             raise PatchgymError(
                 f"sampler and trainer are not one policy: their log-probs differ by {gap:.3g} on "
@@ -73,42 +79,18 @@ class WeightSync:
             )
         return gap
 
-    def _score(self, call: Call, temperature: float = 1.0) -> list[float]:
+    def _gap(self, call: Call, temperature: float) -> float:
         [outputs] = self._learner.score([Row.of(call)], temperature=temperature)
-        return outputs.logprobs.tolist()
+        return fmean(map(abs, map(sub, outputs.logprobs.tolist(), call.logprobs)))
 
-
-async def probe_call(sampler: Sampler, request: SampleRequest, version: int) -> Call:
-    """The version is compared, as a small update can hide in the noise of low precision."""
-    sample = await sampler.sample(request)
-    if sample.policy_version != version:
-        raise PatchgymError(
-            f"the sampler serves version {sample.policy_version} of the weights, and the trainer "
-            f"has version {version}: a publication was lost. Resume the run to publish again"
-        )
-    return Call(
-        prompt_ids=request.prompt_ids,
-        sampled_ids=sample.token_ids,
-        logprobs=sample.logprobs,
-        policy_version=version,
-    )
-
-
-async def check_publication(
-    sampler: Sampler,
-    score: Callable[[Call], Sequence[float]],
-    prompt_ids: Sequence[int],
-    version: int,
-    limit: float,
-) -> float:
-    """The mean log-prob gap over a few tokens. `score` is the trainer's, at temperature 1."""
-    request = SampleRequest(tuple(prompt_ids), _CHECK_TOKENS, derive_seed("probe", version))
-    call = await probe_call(sampler, request, version)
-    gap = fmean(abs(a - b) for a, b in zip(score(call), call.logprobs, strict=True))
-    if not gap <= limit:
-        raise PatchgymError(
-            f"at version {version} the sampler's log-probs differ from the trainer's by {gap:.3g} "
-            f"on average, over the limit of {limit:g}. Check that both run the same model in the "
-            "same dtype, and that nothing else updates the sampler's weights"
-        )
-    return gap
+    async def _probe(self, request: SampleRequest, version: int) -> Call:
+        """The version is compared, as a small update can hide in the noise of low precision."""
+        sample = await self.actor.sampler.sample(request)
+        if sample.policy_version != version:
+            raise PatchgymError(
+                f"the sampler serves version {sample.policy_version} of the weights, and the "
+                f"trainer has version {version}: a publication was lost. Resume the run to "
+                "publish again"
+            )
+        ids, logprobs = sample.token_ids, sample.logprobs
+        return Call(prompt_ids=request.prompt_ids, sampled_ids=ids, logprobs=logprobs)

@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, redirect_stdout
 from itertools import chain
 from pathlib import Path
@@ -46,7 +46,12 @@ async def place(recipe: Recipe) -> AsyncIterator[tuple[list[Any], list[Any]]]:
             await node.start_ranks.remote(ranks[max(number * each, 1) : (number + 1) * each])
         if devices := await nodes[0].visible_devices.remote():
             ranks[0]["CUDA_VISIBLE_DEVICES"] = devices
-        stack.enter_context(_variables(ranks[0]))
+        for name, value in ranks[0].items():
+            if name in os.environ:
+                stack.callback(os.environ.update, {name: os.environ[name]})
+            else:
+                stack.callback(os.environ.pop, name)
+            os.environ[name] = value
         yield nodes[: cluster.nodes], nodes[cluster.nodes :] or nodes
 
 
@@ -115,15 +120,3 @@ async def _reserve(recipe: Recipe, stack: AsyncExitStack) -> list[Any]:
 
 async def _close(nodes: list[Any]) -> None:
     await asyncio.gather(*(node.close.remote() for node in nodes), return_exceptions=True)
-
-
-@contextmanager
-def _variables(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del os.environ[name]
-        os.environ.update(before)

@@ -67,9 +67,8 @@ class VllmSampler:
 
     async def sample(self, request: SampleRequest) -> Sample:
         async with self._replica_for(request) as replica:
-            return self._sample(
-                request, await replica.generate(request, self._label, self._adapter)
-            )
+            drawn = await replica.generate(request, self._label, self._adapter)
+            return self._sample(request, drawn)
 
     async def sample_stream(self, request: SampleRequest) -> AsyncGenerator[Sample]:
         """The sample so far, whenever it has grown, and then whole. Closing it ends the call."""

@@ -8,7 +8,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -51,11 +50,7 @@ class Server:
     def __init__(
         self, settings: VllmSettings, model: ModelSettings, replica: int, folder: Path
     ) -> None:
-        python = shutil.which(os.path.expanduser(settings.python or sys.executable))
-        if python is None:
-            raise InputError(
-                f"sampler.python: {settings.python} is no program; name a Python that has vLLM"
-            )
+        python = settings.interpreter()
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
@@ -67,24 +62,11 @@ class Server:
             [str(Path(python).parent), variables.get("PATH", os.defpath)]
         )
         # -P keeps the current folder off the server's import path.
-        command = [
-            python,
-            "-P",
-            "-m",
-            "vllm.entrypoints.openai.api_server",
-            *arguments(settings, model),
-        ]
+        command = [python, "-P", "-m", "vllm.entrypoints.openai.api_server"]
+        command += [*arguments(settings, model), "--host=127.0.0.1", f"--port={port}"]
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                [
-                    "/bin/sh",
-                    "-c",
-                    _GUARDED,
-                    str(folder),
-                    *command,
-                    "--host=127.0.0.1",
-                    f"--port={port}",
-                ],
+                ["/bin/sh", "-c", _GUARDED, str(folder), *command],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -115,10 +97,8 @@ class Server:
             with suppress(subprocess.TimeoutExpired):
                 await asyncio.to_thread(self._process.wait, _GRACE_S)
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(
-                    self._process.pid, signal.SIGKILL
-                )  # the watcher has kept the group's id taken
+            with suppress(ProcessLookupError):  # the watcher has kept the group's id taken
+                os.killpg(self._process.pid, signal.SIGKILL)
             self._process.communicate()
 
 

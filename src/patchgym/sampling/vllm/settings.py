@@ -1,22 +1,20 @@
 """Which vLLM servers to start, or where to find running ones."""
 
+import os
+import shutil
+import sys
 from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import Field, HttpUrl, model_validator
 
+from patchgym.errors import InputError
 from patchgym.plugins import Choice
 from patchgym.settings import Settings
 
 _OF_OWN_SERVERS = (
-    "python",
-    "tensor_parallel",
-    "replicas",
-    "devices",
-    "gpu_memory",
-    "context",
-    "arguments",
-)
+    "python", "tensor_parallel", "replicas", "devices", "gpu_memory", "context", "arguments",
+)  # fmt: skip
 
 
 class VllmSettings(Settings):
@@ -55,6 +53,12 @@ class VllmSettings(Settings):
                 f"devices must name tensor_parallel x replicas = {needed} different devices"
             )
         return self
+
+    def interpreter(self) -> str:
+        if found := shutil.which(os.path.expanduser(self.python or sys.executable)):
+            return found
+        remedy = "name a Python that has vLLM"
+        raise InputError(f"sampler.python: {self.python} is no program; {remedy}")
 
     @property
     def sleeps(self) -> bool:

@@ -1,17 +1,16 @@
 """What training takes on one device, worked out from the model's config alone."""
 
-from __future__ import annotations
-
 import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
 import torch
 
 from patchgym.errors import InputError
+from patchgym.learner.settings import LearnerSettings
 from patchgym.models import lora
 from patchgym.models.families import Family, family_of
 from patchgym.models.hardware import torch_dtype
@@ -19,9 +18,6 @@ from patchgym.models.loading import empty_model, load_config
 from patchgym.models.logprobs import chunk_rows
 from patchgym.models.policy import Policy
 from patchgym.models.settings import ModelSettings
-
-if TYPE_CHECKING:
-    from patchgym.learner.settings import LearnerSettings
 
 
 @dataclass(frozen=True)

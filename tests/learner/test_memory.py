@@ -7,10 +7,10 @@ from support.tiny_models import tiny_model, tiny_settings
 
 from patchgym.algorithms.sft import sft_terms
 from patchgym.learner.learner import Learner
+from patchgym.learner.memory import estimate_memory
 from patchgym.learner.settings import LearnerSettings, OptimizerSettings
 from patchgym.learner.terms import Row
 from patchgym.models.cpu_kernels import Fused
-from patchgym.models.memory import estimate_memory
 from patchgym.models.settings import LoraSettings, ModelSettings
 
 SIZES = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "vocab_size": 2048}
