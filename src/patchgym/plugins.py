@@ -48,7 +48,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
     },
     "sampler": {
         "embedded": "patchgym.sampling.embedded:EmbeddedSampler",
-        "vllm": "patchgym.sampling.vllm:VllmSampler",
+        "vllm": "patchgym.sampling.vllm.sampler:VllmSampler",
     },
     "language": {
         "python": "patchgym.languages.python.language:Python",

@@ -1,9 +1,17 @@
 """From jobs to outcomes: stage, act, freeze, grade, and try again after a fault."""
 
 import asyncio
+import json
+import re
+import time
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, zip_longest
@@ -19,16 +27,16 @@ from patchgym.chat.template import Chat
 from patchgym.concurrency import cores, map_bounded
 from patchgym.errors import FaultError, faults_as
 from patchgym.protocols import AgentProgram, Model, Sandbox
-from patchgym.records import Call, Grade, Outcome, Submission, Task
+from patchgym.records import Call, Episode, Fault, Grade, Outcome, Submission, Task
 from patchgym.rewards.scoring import Scorer
 from patchgym.rollout.actors import Actor, Job, RecordedModel, SamplerActor
-from patchgym.rollout.attempt import Attempt
 from patchgym.rollout.watch import run_agent
 from patchgym.settings import Settings
 from patchgym.tasks.workbench import Workbench
 
 Result = TypeVar("Result")
 OnOutcome = Callable[[Job, Outcome], None]
+_SCRUBBED = "[secret]"
 
 
 class RolloutSettings(Settings):
@@ -40,6 +48,62 @@ class RolloutSettings(Settings):
     """Further attempts after a fault."""
     backoff_s: float = Field(default=1.0, ge=0)
     """The wait before the first retry. It doubles each time."""
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self._seconds[phase] += time.monotonic() - began
+
+    def take(self) -> dict[str, float]:
+        """The seconds of each phase since the last `take`."""
+        seconds, self._seconds = self._seconds, defaultdict(float)
+        return {phase: round(spent, 4) for phase, spent in seconds.items()}
+
+
+class _Play:
+    """What is known of a job so far, over all its tries."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.task = job.task  # once staged, as this episode has it
+        self.episode = Episode(id=job.id, task_id=job.task.id, sample=job.sample)
+        self.submission: Submission | None = None
+        self.grade: Grade | None = None
+        self.faults: list[Fault] = []
+        self.secrets: list[str] = []
+        self.clock = Stopwatch()
+
+    @property
+    def completion(self) -> str:
+        """For reward functions: the agent's answer, or else the text of its last reply."""
+        if self.submission and self.submission.text is not None:
+            return self.submission.text
+        return self.episode.calls[-1].turn[-1].get("content") or ""
+
+    def note(self, error: FaultError) -> None:
+        self.faults.append(Fault.of(error))
+
+    def outcome(self) -> Outcome:
+        fault = None if self.grade else self.faults[-1]
+        outcome = Outcome(
+            episode=self.episode,
+            submission=self.submission,
+            grade=self.grade,
+            fault=fault,
+            retried=tuple(self.faults[:-1] if fault else self.faults),
+            # A lease that cannot confirm its release raises, or adds a note to the first error.
+            released=not (fault and (fault.stage == "cleanup" or fault.notes)),
+            seconds=self.clock.take(),
+        )
+        return _scrubbed(outcome, self.secrets) if self.secrets else outcome
 
 
 @dataclass
@@ -82,21 +146,16 @@ class _Slots:
                 turn.set_result(None)
 
 
+@dataclass
 class Runner:
-    def __init__(
-        self,
-        bench: Workbench,
-        agent: AgentProgram,
-        settings: RolloutSettings,
-        budgets: Budgets,
-        scorer: Scorer | None = None,
-    ) -> None:
-        self.bench = bench
-        self.agent = agent
-        self.settings = settings
-        self.budgets = budgets
-        self.scorer = scorer or Scorer(())
-        sandboxes = bench.sandboxes
+    bench: Workbench
+    agent: AgentProgram
+    settings: RolloutSettings
+    budgets: Budgets
+    scorer: Scorer = field(default_factory=lambda: Scorer(()))
+
+    def __post_init__(self) -> None:
+        settings, sandboxes = self.settings, self.bench.sandboxes
         self.width = min(settings.concurrency, sandboxes.capacity)
         # Tests that fight for this machine's cores would time out through no fault of the patch.
         self.gradings = settings.gradings or (cores() if sandboxes.shares_cores else self.width)
@@ -107,58 +166,58 @@ class Runner:
         self, jobs: Sequence[Job], actor: Actor, *, on_outcome: OnOutcome | None = None
     ) -> list[Outcome]:
         """One outcome for each job, in order. A fault is an outcome too, and stops nothing."""
-        attempts = [Attempt(job) for job in jobs]
+        plays = [_Play(job) for job in jobs]
         grades: dict[object, _SharedGrade] = defaultdict(_SharedGrade)
-        groups: dict[object, list[Attempt]] = {job.group: [] for job in jobs}
+        groups: dict[object, list[_Play]] = {job.group: [] for job in jobs}
         outcomes: dict[str, Outcome] = {}
 
-        def conclude(attempt: Attempt) -> None:
-            outcomes[attempt.job.id] = attempt.outcome()
+        def conclude(play: _Play) -> None:
+            outcomes[play.job.id] = play.outcome()
             if on_outcome:
-                on_outcome(attempt.job, outcomes[attempt.job.id])
+                on_outcome(play.job, outcomes[play.job.id])
 
-        async def complete(attempt: Attempt) -> None:
+        async def complete(play: _Play) -> None:
             async with self._room:
-                await self.retrying(partial(self._play, attempt, actor), attempt.note)
-                if attempt.task.kind != "prompt":
-                    await self._grade_once(attempt, grades)
-            if attempt.task.kind == "prompt" or (self.scorer and attempt.episode.calls):
-                groups[attempt.job.group].append(attempt)
+                await self.retrying(partial(self._play, play, actor), play.note)
+                if play.task.kind != "prompt":
+                    await self._grade_once(play, grades)
+            if play.task.kind == "prompt" or (self.scorer and play.episode.calls):
+                groups[play.job.group].append(play)
             else:
-                conclude(attempt)
+                conclude(play)
 
         # In deterministic mode, who shares a batch must not depend on who finished first.
-        wave = self.width if actor.deterministic else max(len(attempts), 1)
-        for start in range(0, len(attempts), wave):
-            await map_bounded(complete, attempts[start : start + wave], self.width)
+        wave = self.width if actor.deterministic else max(len(plays), 1)
+        for start in range(0, len(plays), wave):
+            await map_bounded(complete, plays[start : start + wave], self.width)
 
         # A reward function sees a whole group, so those that have one end only now.
         in_order = [sorted(group, key=lambda each: each.job.sample) for group in groups.values()]
         await map_bounded(partial(self._score, actor), in_order, self.width)
-        for attempt in chain.from_iterable(in_order):
-            conclude(attempt)
+        for play in chain.from_iterable(in_order):
+            conclude(play)
         return [outcomes[job.id] for job in jobs]
 
-    async def _play(self, attempt: Attempt, actor: Actor) -> None:
+    async def _play(self, play: _Play, actor: Actor) -> None:
         """Let the agent work in a fresh sandbox, and freeze what it did."""
-        task = attempt.job.task
-        if attempts := attempt.job.attempts:
+        task = play.job.task
+        if attempts := play.job.attempts:
             attempts.begin()
             task = task.with_own_tests()
         if task.kind == "prompt":
-            async with actor.model(attempt.job, self.budgets) as model:
-                answer = await self._act(attempt, cast(Sandbox, None), model)
-            attempt.submission = Submission(text=answer or "")
+            async with actor.model(play.job, self.budgets) as model:
+                answer = await self._act(play, cast(Sandbox, None), model)
+            play.submission = Submission(text=answer or "")
             return
         async with AsyncExitStack() as lease:
-            async with actor.model(attempt.job, self.budgets) as model:
-                with attempt.clock.timing("setup"), faults_as("setup"):
-                    attempt.task, sandbox = await lease.enter_async_context(self.staged(task))
-                attempt.secrets += attempt.task.secrets
-                answer = await self._act(attempt, sandbox, model)
-            with attempt.clock.timing("freeze"):
-                submission = await self.bench.freeze(attempt.task, sandbox, answer)
-        attempt.submission = submission  # only now, with the sandbox confirmed gone
+            async with actor.model(play.job, self.budgets) as model:
+                with play.clock.timing("setup"), faults_as("setup"):
+                    play.task, sandbox = await lease.enter_async_context(self.staged(task))
+                play.secrets += play.task.secrets
+                answer = await self._act(play, sandbox, model)
+            with play.clock.timing("freeze"):
+                submission = await self.bench.freeze(play.task, sandbox, answer)
+        play.submission = submission  # only now, with the sandbox confirmed gone
 
     def staged(self, task: Task) -> AbstractAsyncContextManager[tuple[Task, Sandbox]]:
         """Where the agent stands, with the folders that its program needs."""
@@ -166,39 +225,39 @@ class Runner:
             task = task.with_own_tests()
         return self.bench.staged(task, getattr(self.agent, "mounts", {}))
 
-    async def _act(self, attempt: Attempt, sandbox: Sandbox, model: RecordedModel) -> str | None:
-        agent = answer_once if attempt.task.kind == "prompt" else self.agent
-        if attempt.job.attempts and isinstance(agent, SpendsAttempts):
-            agent = partial(agent.attempt, attempts=attempt.job.attempts)
+    async def _act(self, play: _Play, sandbox: Sandbox, model: RecordedModel) -> str | None:
+        agent = answer_once if play.task.kind == "prompt" else self.agent
+        if play.job.attempts and isinstance(agent, SpendsAttempts):
+            agent = partial(agent.attempt, attempts=play.job.attempts)
         ended, time_s = "fault", self.budgets.time_s
         try:
-            with attempt.clock.timing("agent"):
-                answer, ended = await run_agent(agent, attempt.task, sandbox, model, time_s)
+            with play.clock.timing("agent"):
+                answer, ended = await run_agent(agent, play.task, sandbox, model, time_s)
         finally:
             update = {"calls": tuple(model.calls), "ended": ended}
-            attempt.episode = attempt.episode.model_copy(update=update)
+            play.episode = play.episode.model_copy(update=update)
         return answer
 
-    async def _grade_once(self, attempt: Attempt, grades: Mapping[object, _SharedGrade]) -> None:
-        if submission := attempt.submission:
-            if attempts := attempt.job.attempts:
-                attempt.grade = await asyncio.to_thread(attempts.screen, attempt.task, submission)
-                if attempt.grade:
+    async def _grade_once(self, play: _Play, grades: Mapping[object, _SharedGrade]) -> None:
+        if submission := play.submission:
+            if attempts := play.job.attempts:
+                play.grade = await asyncio.to_thread(attempts.screen, play.task, submission)
+                if play.grade:
                     return
             files = tuple(submission.files.items())
             work = submission.patch, files, submission.text, submission.dropped
-            shared = grades[attempt.task.id, work, *attempt.secrets]
+            shared = grades[play.task.id, work, *play.secrets]
             async with shared.turn:
-                grade = partial(self._grade, attempt, submission)
-                shared.grade = shared.grade or await self.retrying(grade, attempt.note)
-                attempt.grade = shared.grade
+                grade = partial(self._grade, play, submission)
+                shared.grade = shared.grade or await self.retrying(grade, play.note)
+                play.grade = shared.grade
 
-    async def _grade(self, attempt: Attempt, submission: Submission) -> Grade:
+    async def _grade(self, play: _Play, submission: Submission) -> Grade:
         async with self._grading.held() as waiting:
-            with attempt.clock.timing("grade"):
-                return await self.bench.grade(attempt.task, submission, waiting)
+            with play.clock.timing("grade"):
+                return await self.bench.grade(play.task, submission, waiting)
 
-    async def _score(self, actor: Actor, group: list[Attempt]) -> None:
+    async def _score(self, actor: Actor, group: list[_Play]) -> None:
         group = [
             each
             for each in group
@@ -211,8 +270,8 @@ class Runner:
         decode = actor.chat.written if isinstance(actor, SamplerActor) else None
         score = partial(self.scorer.score, group[0].job.task, texts, episodes, graded, decode)
         grades = await self.retrying(score, *(each.note for each in group))
-        for attempt, grade in zip_longest(group, grades or ()):
-            attempt.grade = grade
+        for play, grade in zip_longest(group, grades or ()):
+            play.grade = grade
 
     async def demonstrate(self, chat: Chat, task: Task) -> list[Call]:
         """The calls of an episode that applies the gold patch, or none if the agent cannot."""
@@ -244,3 +303,14 @@ class Runner:
 async def answer_once(task: Task, sandbox: Sandbox, model: Model) -> str:
     """The agent of plain prompts. It never touches the sandbox."""
     return (await model.chat(task.messages or [user(task.brief)])).text
+
+
+def _scrubbed(outcome: Outcome, secrets: Sequence[str]) -> Outcome:
+    """Blank the secrets in every text, and keep the token ids, which spell them, out of JSON."""
+    text = outcome.model_dump_json()
+    for secret in sorted(secrets, key=len, reverse=True):
+        spelled = re.escape(json.dumps(secret, ensure_ascii=False)[1:-1])
+        text = re.sub(spelled, _SCRUBBED, text, flags=re.IGNORECASE)
+    fields = json.loads(text)
+    fields["episode"]["ids_withheld"] = True
+    return Outcome.model_validate(fields)
