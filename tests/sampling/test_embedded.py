@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 import transformers
-from support.sampling import ModelWeights, largest_gap, perturb
+from support.sampling import ModelWeights, largest_gap, perturb, plain_logprobs
 from support.tiny_models import FAMILIES, tiny_model, tiny_settings
 
 from patchgym import plugins
