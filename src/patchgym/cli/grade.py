@@ -60,7 +60,7 @@ def grade(
 async def _grade(bench: "Workbench", task: "Task", patch: bytes) -> "Grade":
     from patchgym.records import Submission
 
-    if task.kind != "repair":
+    if task.kind in ("flag", "prompt"):
         raise InputError(f"{task.id} is a {task.kind} task, which takes no patch")
     return await bench.grade(task, Submission(patch=patch))
 

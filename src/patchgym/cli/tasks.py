@@ -11,7 +11,7 @@ import typer
 
 from patchgym.cli.asking import ModelFlag, model_settings, open_model
 from patchgym.cli.bench import RecipeFlag, bench_facts, on_bench
-from patchgym.cli.examples import kinds_named
+from patchgym.cli.examples import KindFlag, examples, kinds_named
 from patchgym.cli.importing import import_tasks
 from patchgym.cli.listing import FileArgument, list_tasks, show_task
 from patchgym.cli.mining import mine
@@ -47,9 +47,7 @@ def make(
     hint: Annotated[
         str, typer.Option(help="What the agent is told: none, file, function or line.")
     ] = "file",
-    kind: Annotated[
-        list[str] | None, typer.Option(help="Plant only this kind of bug. Repeatable.")
-    ] = None,
+    kind: KindFlag = None,
     model: ModelFlag = None,
     python: Annotated[str | None, typer.Option(help="A version, such as 3.12.")] = None,
     require: Annotated[
@@ -97,6 +95,7 @@ def make(
 
 
 group.command()(mine)
+group.command()(examples)
 group.command("import")(import_tasks)
 group.command("list")(list_tasks)
 group.command("show")(show_task)

@@ -32,7 +32,8 @@ async def preflight(recipe: Recipe, file: TaskFile, runner: Runner, chat: Chat) 
     if recipe.is_rl:
         await _check_some_control(recipe, file, tasks[:_TRIED], runner)
     if recipe.warm_start.steps or not recipe.is_rl:
-        await _check_demonstrations(file, tasks[:_TRIED_FIXES], runner, chat)
+        shown = recipe.warm_start_tasks(file).of_kind("repair", "flag", "unvalidated")
+        await _check_demonstrations(file, shown[:_TRIED_FIXES], runner, chat)
     if recipe.tasks.require_controls:
         await _check_all_controls(file, runner)
 

@@ -34,7 +34,7 @@ _any_case = BeforeValidator(lambda name: name if ":" in str(name) else str(name)
 
 class TaskSettings(Settings):
     path: str | None = None
-    """A tasks file, from `tasks make` or `tasks import`."""
+    """A tasks file, from `tasks make`, `mine`, `import` or `examples`."""
     show_tests: bool = False
     """Give the agent even the tests that a task adds for grading, such as a mined fix's."""
     hint: Hint | None = None
@@ -44,8 +44,10 @@ class TaskSettings(Settings):
     allow_changed_environments: bool = False
     """Resume even if an environment or image is not the one that the run started with."""
 
-    def of(self, tasks: TaskFile, *splits: str) -> Selection:
-        return Selection.of(tasks, *splits, hint=self.hint, show_tests=self.show_tests)
+    def of(self, tasks: TaskFile, *splits: str, examples: bool = False) -> Selection:
+        return Selection.of(
+            tasks, *splits, hint=self.hint, show_tests=self.show_tests, examples=examples
+        )
 
 
 class TaskSamplerChoice(Choice):
@@ -141,14 +143,17 @@ class Recipe(EpisodeSettings):
         return self.is_rl or bool(self.tasks.path)
 
     def training_tasks(self, tasks: TaskFile) -> Selection:
-        return self.tasks.of(tasks, "train")
+        return self.tasks.of(tasks, "train", examples=not self.is_rl)
+
+    def warm_start_tasks(self, tasks: TaskFile) -> Selection:
+        return self.tasks.of(tasks, "train", examples=True)
 
     def held_out_tasks(self, tasks: TaskFile) -> Selection:
         splits = [self.eval.split] if self.eval.split else ["validation", "test"]
         return self.tasks.of(tasks, *splits).evenly(self.eval.limit)
 
     def hint_on(self, tasks: TaskFile) -> str | None:
-        return Selection.of(tasks, "all", hint=self.tasks.hint).hints()
+        return Selection.of(tasks, "all", hint=self.tasks.hint, examples=True).hints()
 
     def steps_on(self, tasks: TaskFile) -> int:
         if self.train.steps is not None:

@@ -35,3 +35,11 @@ def unpack_release(release: str, scratch: Path) -> Path:
         return found.parent
     remedy = "Check the name and version, or give the project's git URL"
     raise tool_error(f"pip finds no source distribution of pypi:{release}. {remedy}", result)
+
+
+def releases_of(name: str) -> list[str]:
+    """Newest first, without pre-releases and those that were yanked."""
+    pip = [sys.executable, "-m", "pip", "index", "versions", "--ignore-requires-python"]
+    result = run_tool([*pip, "--", name], failure=f"pip finds no release of pypi:{name}")
+    listing = result.stdout.decode().partition("Available versions: ")[2]
+    return listing.partition("\n")[0].split(", ")

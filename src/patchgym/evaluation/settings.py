@@ -10,7 +10,7 @@ from patchgym.errors import InputError
 from patchgym.models.settings import ModelSettings
 from patchgym.records import Hint, Split, Task
 from patchgym.rollout.setup import EpisodeSettings, SamplerChoice
-from patchgym.tasks.selection import Selection
+from patchgym.tasks.selection import Selection, only_for_sft
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,10 @@ def chosen_tasks(tasks: Sequence[Task], settings: BaselineSettings) -> list[Task
     selection = Selection.of(tasks, *splits, hint=settings.hint, show_tests=settings.show_tests)
     chosen = list(selection.evenly(settings.limit))
     if not chosen:
-        present = ", ".join(sorted({task.split for task in tasks}))
+        validated = Selection.of(tasks, "all")
+        if tasks and not validated:
+            raise only_for_sft("these are unvalidated examples, and nothing can be scored on them")
+        present = ", ".join(sorted({task.split for task in validated}))
         remedy = f"choose --split from {present}" if present else "there are none at all"
         raise InputError(f"no task is in the split {splits[-1]!r}; {remedy}")
     if not settings.rewards and any(task.kind == "prompt" for task in chosen):

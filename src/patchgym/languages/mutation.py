@@ -62,6 +62,8 @@ class Mutation:
     """Asked of the file's text, after any change within this function."""
     defines_its_names: Callable[[str], bool] = field(default=lambda text: True, repr=False)
     """Asked of a text that compiles: does a linter find no undefined name that is new?"""
+    keeps_names: bool = False
+    """It brings in no variable and touches no binding, so the slow linter need not be asked."""
     parts: tuple[Self, ...] = field(default=(), repr=False)
     """Of a bug in several places."""
 
@@ -86,6 +88,7 @@ class Mutation:
             statement_lines=range(first.statement_lines.start, second.statement_lines.stop),
             end=second.end,
             replacement=first.replacement + between + second.replacement,
+            keeps_names=first.keeps_names and second.keeps_names,
             parts=(first, second),
         )
 
@@ -95,7 +98,7 @@ class Mutation:
         return text.encode(self.encoding) if self.compiles(text) else None
 
     def leaves_undefined_name(self) -> bool:
-        return not self.defines_its_names(self.buggy_text())
+        return not self.keeps_names and not self.defines_its_names(self.buggy_text())
 
     def buggy_text(self) -> str:
         return self.text[: self.start] + self.replacement + self.text[self.end :]

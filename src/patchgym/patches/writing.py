@@ -15,11 +15,16 @@ _LONG_LINES = 20_000  # cutting a shared end can move a hunk, and a task's id is
 _MAX_COMPARED_LINES = 500_000  # beyond these, one hunk replaces the whole stretch
 
 
-def make_patch(path: str, before: bytes | None, after: bytes | None) -> bytes:
-    """A diff that `git apply` takes. None stands for a file that does not exist."""
+def make_patch(
+    path: str, before: bytes | None, after: bytes | None, *, quick: bool = False
+) -> bytes:
+    """A diff that `git apply` takes. None stands for a file that does not exist.
+
+    `quick` cuts the shared end before it compares, and so may place a hunk differently.
+    """
     if before == after:
         return b""
-    hunks = tuple(_compare(split_lines(before or b""), split_lines(after or b"")))
+    hunks = tuple(_compare(split_lines(before or b""), split_lines(after or b""), quick))
     old, new = None if before is None else path, None if after is None else path
     return _render(FilePatch(old, new, hunks))
 
@@ -38,10 +43,10 @@ def reverse_patch(patch: bytes) -> bytes:
     )
 
 
-def _compare(old: list[bytes], new: list[bytes]) -> Iterator[Hunk]:
+def _compare(old: list[bytes], new: list[bytes], quick: bool) -> Iterator[Hunk]:
     skip = max(shared_prefix(old, new) - CONTEXT, 0)
     old, new = old[skip:], new[skip:]
-    if len(old) + len(new) > _LONG_LINES:
+    if quick or len(old) + len(new) > _LONG_LINES:
         tail = max(shared_prefix(old[::-1], new[::-1]) - CONTEXT, 0)
         old, new = old[: len(old) - tail], new[: len(new) - tail]
     groups: Iterable[list[tuple[str, int, int, int, int]]]

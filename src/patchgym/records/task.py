@@ -26,7 +26,8 @@ class Location(Record):
 
 class Task(Record):
     id: str = Field(min_length=1)
-    kind: Literal["repair", "flag", "prompt"] = "repair"
+    kind: Literal["repair", "flag", "prompt", "unvalidated"] = "repair"
+    """`unvalidated` is an example: a bug and its fix that no test has confirmed, for SFT only."""
     statement: str = ""
     repo: str = ""
     split: Split = "train"

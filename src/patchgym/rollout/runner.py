@@ -277,7 +277,8 @@ class Runner:
         """The calls of an episode that applies the gold patch, or none if the agent cannot."""
 
         async def once() -> list[Call]:
-            async with self.staged(task) as (staged, sandbox):
+            mounts = getattr(self.agent, "mounts", {})
+            async with self.bench.shown(task, mounts) as (staged, sandbox):
                 return await demonstration(self.agent, staged, sandbox, chat, self.budgets)
 
         faults: list[FaultError] = []

@@ -16,6 +16,7 @@ from patchgym.progress import Journal, reporting
 from patchgym.records import Environment
 from patchgym.settings import cache_dir
 from patchgym.tasks.controls import check_task
+from patchgym.tasks.selection import Selection, only_for_sft
 from patchgym.tasks.store import TaskFile, write_tasks
 from patchgym.tasks.workbench import Workbench
 
@@ -56,7 +57,7 @@ async def prepare_repositories(tasks: TaskFile, bench: Workbench) -> dict[str, s
     """Build one environment of each repository, so that a broken one is found at once."""
     firsts: dict[str, int] = {}
     for position, entry in enumerate(tasks.entries):
-        if entry.kind != "prompt":
+        if entry.kind not in ("prompt", "unvalidated"):
             firsts.setdefault(entry.repo, position)
     digests = await map_bounded(
         lambda at: bench.environment_digest(tasks[at]), list(firsts.values()), BUILDS_AT_ONCE
@@ -67,7 +68,10 @@ async def prepare_repositories(tasks: TaskFile, bench: Workbench) -> dict[str, s
 async def prepare_all(tasks: TaskFile, bench: Workbench, workers: int) -> list[Readiness]:
     """Prepare each environment once. One that fails does not stop the others."""
     found: dict[str, Readiness] = {}
-    for position, task in enumerate(tasks):
+    validated = Selection.of(tasks, "all")
+    if tasks and not validated:
+        raise only_for_sft(f"{tasks.path} holds only unvalidated examples")
+    for position, task in zip(validated.positions, validated, strict=True):
         name = _name(task.environment, task.repo or task.id)
         key = key_of(task.environment.model_dump_json())
         found.setdefault(key, Readiness(name, [])).positions.append(position)
@@ -94,6 +98,8 @@ async def check_all(
     facts: Mapping[str, Any] = {},
 ) -> CheckReport:
     """Verdicts are kept in the cache until the end. A resume needs equal `facts`."""
+    if any(entry.kind == "unvalidated" for entry in tasks.entries):
+        raise only_for_sft(f"{tasks.path} holds unvalidated examples, which cannot be checked")
     path = cache_dir() / "checks" / key_of(tasks.path.resolve())
     with closing(Journal(path, resume=resume)) as journal:
         journal.rests_on({"the digest of the tasks": tasks.digest, "repeats": repeats, **facts})

@@ -3,16 +3,25 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice, repeat, zip_longest
 from random import Random
 
 from patchgym.environments.cache import key_of
 from patchgym.languages.mutation import BugKind, Mutation
-from patchgym.records import derive_seed
+from patchgym.patches import make_patch
+from patchgym.records import Task, derive_seed
 from patchgym.tasks.settings import BugSettings
 
-# How many small fixes in public histories undo a bug of each kind: see docs/bugs.md.
-FIXES: dict[BugKind, int] = {}
+# How many of 505 small fixes in public histories undo a bug of each kind: see docs/tasks.md.
+FIXES: dict[BugKind, int] = {
+    "removed_condition": 75, "several_places": 35, "missing_guard": 27, "missing_call": 19,
+    "missing_term": 12, "removed_assignment": 10, "missing_argument": 9, "wrong_variable": 6,
+    "wrong_argument": 5, "wrong_call": 4, "wrong_condition": 4, "comparison": 4, "constant": 4,
+    "extra_guard": 4, "wrong_string": 2, "wrong_attribute": 2, "inverted_condition": 2,
+    "swapped_operands": 1, "removed_loop": 1, "swapped_branches": 1,
+}  # fmt: skip
+UNMATCHED_FIXES = 10  # each kind's even share of the 279 that match none
 _MOST_MADE = 16  # for each function, of the kinds that could go on for ever
 
 
@@ -49,8 +58,27 @@ def sites_of(mutations: Iterable[Mutation], settings: BugSettings) -> list[Site]
     ]
 
 
+def planted_in(clean: Task, mutation: Mutation) -> Task | None:
+    path, buggy = mutation.location.file, mutation.apply()
+    right = mutation.text.encode(mutation.encoding)
+    if buggy is None or buggy == right:
+        return None
+    diff = partial(make_patch, path, quick=clean.kind == "unvalidated")
+    bug = diff(right, buggy)
+    return clean.model_copy(
+        update={
+            # The id says nothing of the bug, because agents and endpoints may see it.
+            "id": f"{clean.id}.{key_of(bug)[:10]}",
+            "location": mutation.location,
+            "bug_kind": mutation.kind,
+            "bug": bug,
+            "fix": diff(buggy, right),
+        }
+    )
+
+
 def weight(kind: BugKind) -> int:
-    return FIXES.get(kind, 0) + 1
+    return FIXES.get(kind, 0) + UNMATCHED_FIXES
 
 
 def identity(mutation: Mutation) -> str:
@@ -69,7 +97,8 @@ def _by_kind(
         by_kind["several_places"] = _pairs(changes, random)
     if settings.kinds:
         # A blank, which a model fills in when its turn comes.
-        by_kind["model"] = repeat(replace(mutations[0], kind="model"), _MOST_MADE)
+        blank = replace(mutations[0], kind="model", keeps_names=False)
+        by_kind["model"] = repeat(blank, _MOST_MADE)
         return {kind: each for kind, each in by_kind.items() if kind in settings.kinds}
     return by_kind
 

@@ -12,18 +12,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from patchgym.concurrency import cores, map_bounded
-from patchgym.environments.cache import key_of
 from patchgym.environments.sources import clean_tree, fetch_source, source_name
 from patchgym.environments.tools import in_thread
 from patchgym.errors import InputError, PatchgymError
 from patchgym.languages.mutation import Mutation
 from patchgym.languages.python.requirements import checked
 from patchgym.languages.registry import language_of, recognise, refuse_python_settings
-from patchgym.patches import make_patch
 from patchgym.progress import Journal, reporting
 from patchgym.records import Environment, Task, derive_seed
 from patchgym.tasks.asking import Ask
-from patchgym.tasks.bugs import Site, identity, sites_of
+from patchgym.tasks.bugs import Site, identity, planted_in, sites_of
 from patchgym.tasks.settings import MakeSettings
 from patchgym.tasks.splits import split_of
 from patchgym.tasks.store import TaskFile, write_tasks
@@ -256,21 +254,3 @@ class _Maker:
         return (
             files[path] if path in (files := self.clean.files) else (self.root / path).read_bytes()
         )
-
-
-def planted_in(clean: Task, mutation: Mutation) -> Task | None:
-    path, buggy = mutation.location.file, mutation.apply()
-    right = mutation.text.encode(mutation.encoding)
-    if buggy is None or buggy == right:
-        return None
-    bug = make_patch(path, right, buggy)
-    return clean.model_copy(
-        update={
-            # The id says nothing of the bug, because agents and endpoints may see it.
-            "id": f"{clean.id}.{key_of(bug)[:10]}",
-            "location": mutation.location,
-            "bug_kind": mutation.kind,
-            "bug": bug,
-            "fix": make_patch(path, buggy, right),
-        }
-    )

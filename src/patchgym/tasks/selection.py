@@ -6,10 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from patchgym.errors import InputError
 from patchgym.records import Hint, Task, derive_seed
 from patchgym.tasks.store import Entry, TaskFile
 
 log = logging.getLogger(__name__)
+
+
+def only_for_sft(problem: str) -> InputError:
+    return InputError(
+        f'{problem}. Examples have no tests, and serve only algorithm = "sft" and the warm start; '
+        "for tasks with tests, use `patchgym tasks make` or `patchgym tasks mine`"
+    )
 
 
 @dataclass(frozen=True)
@@ -23,13 +31,22 @@ class Selection(Sequence[Task]):
 
     @classmethod
     def of(
-        cls, tasks: Sequence[Task], *splits: str, hint: Hint | None = None, show_tests: bool = False
+        cls,
+        tasks: Sequence[Task],
+        *splits: str,
+        hint: Hint | None = None,
+        show_tests: bool = False,
+        examples: bool = False,
     ) -> Self:
-        """The first of these splits that has tasks. `all` is the whole file."""
+        """The first of these splits that has tasks. `all` is the whole file.
+
+        Unvalidated examples count only on request, so that nothing is scored on them.
+        """
         entries: Sequence[Entry | Task] = tasks.entries if isinstance(tasks, TaskFile) else tasks
-        present = {"all", *(entry.split for entry in entries)}
+        usable = [at for at, each in enumerate(entries) if examples or each.kind != "unvalidated"]
+        present = {"all", *(entries[at].split for at in usable)}
         split = next((split for split in splits if split in present), None)
-        positions = [at for at, entry in enumerate(entries) if split in ("all", entry.split)]
+        positions = [at for at in usable if split in ("all", entries[at].split)]
         return cls(tasks, entries, positions, hint, show_tests)
 
     def evenly(self, limit: int | None) -> Self:
@@ -44,7 +61,7 @@ class Selection(Sequence[Task]):
 
     def hints(self) -> str | None:
         """The hint level to print beside results. None where there is no bug to hint at."""
-        repairs = self.of_kind("repair")
+        repairs = self.of_kind("repair", "unvalidated")
         spread = repairs[:: math.ceil(len(repairs) / 200) or 1]  # a large file is not read whole
         levels = {task.id: task.hint for task in spread}
         if blind := [t.id for t in spread if t.hint != "none" and not (t.location or t.fix)]:

@@ -22,6 +22,8 @@ from patchgym.protocols import Grader, Sandbox
 from patchgym.records import Environment, Grade, SandboxSpec, Submission, Task
 from patchgym.sandbox.pool import Sandboxes, SandboxSettings
 from patchgym.settings import Settings
+from patchgym.tasks.examples.files import buggy_files
+from patchgym.tasks.selection import only_for_sft
 
 # These images activate their tools only in a login shell.
 _DATASET_IMAGE_ENV = {
@@ -80,6 +82,23 @@ class Workbench:
                 staged = await self.grader_for(task).stage(task, sandbox)
             yield staged, sandbox
 
+    @asynccontextmanager
+    async def shown(
+        self, task: Task, mounts: Mapping[str, Path] = {}
+    ) -> AsyncIterator[tuple[Task, Sandbox]]:
+        """As `staged`, for a demonstration. An example gets its buggy files and nothing else."""
+        if task.kind != "unvalidated":
+            async with self.staged(task, mounts) as staged:
+                yield staged
+            return
+        files = await in_thread(buggy_files, task)
+        spec = SandboxSpec(task.environment.workdir, None, mounts=mounts)
+        async with self.sandboxes.lease(spec, renewed=True) as sandbox:
+            with faults_as("setup"):
+                for path, data in files.items():
+                    await sandbox.write(path, data)
+            yield task, sandbox
+
     async def freeze(self, task: Task, sandbox: Sandbox, answer: str | None) -> Submission:
         """Stop what the agent left running, and copy its work out."""
         with faults_as("grader"):
@@ -95,6 +114,8 @@ class Workbench:
             return await self.grader_for(task).grade(task, submission, fresh)
 
     async def _environment(self, task: Task) -> Prepared:
+        if task.kind == "unvalidated":
+            raise only_for_sft(f"{task.id} is an unvalidated example")
         key = task.environment.model_dump_json()
         async with self._preparing[key]:
             if key not in self._prepared:

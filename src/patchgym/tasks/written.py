@@ -10,6 +10,7 @@ from typing import get_args
 from patchgym.languages.mutation import LINE_END, BugKind, Mutation
 from patchgym.languages.protocol import Language
 from patchgym.tasks.bugs import weight
+from patchgym.tasks.prose import code_lines
 
 MOST_CHANGED_LINES = 20
 _PROMPT = (
@@ -22,10 +23,6 @@ _PROMPT = (
 )
 _IDEAS = [kind for kind in get_args(BugKind) if kind != "model"]
 _BLOCK = re.compile(r"```[^\n]*\n(.*?)```", re.DOTALL)
-_STRING = r"""(?:"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')"""
-_DOCSTRING = r"""^[ \t]*[rRuU]?(?P<quotes>"{3}|'{3})(?s:.*?)(?P=quotes)[ \t]*$"""
-_PYTHON_PROSE = re.compile(rf"(?m){_DOCSTRING}|(?P<code>{_STRING})|#.*")
-_OTHER_PROSE = re.compile(rf"(?P<code>{_STRING}|`[^`]*`)|//.*|/\*(?s:.*?)\*/")
 
 
 class Draft:
@@ -33,7 +30,6 @@ class Draft:
 
     def __init__(self, blank: Mutation, language: Language) -> None:
         self._blank, self._language, self._path = blank, language, blank.location.file
-        self._prose = _PYTHON_PROSE if self._path.endswith(".py") else _OTHER_PROSE
         self._lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", blank.text)
         self._functions = language.functions(self._path, blank.text.encode(blank.encoding))
         assert blank.location.function_lines
@@ -93,10 +89,9 @@ class Draft:
 
     def _code(self, text: str, start: int = 0) -> dict[int, str]:
         """By line number, from 0."""
-        text = LINE_END.sub("\n", text)
-        bare = self._prose.sub(lambda found: found["code"] or "\n" * found[0].count("\n"), text)
-        margin, lines = _indent(bare), enumerate(bare.split("\n"), start)
-        return {at: line.removeprefix(margin).rstrip() for at, line in lines if line.strip()}
+        lines = code_lines(self._path, text)
+        margin = _indent(text)
+        return {start + at: line.removeprefix(margin) for at, line in lines.items()}
 
 
 def _indent(line: str) -> str:

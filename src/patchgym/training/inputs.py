@@ -15,7 +15,7 @@ from patchgym.errors import InputError
 from patchgym.records import Task
 from patchgym.rewards.scoring import check_columns
 from patchgym.stopping import stop_if_signalled
-from patchgym.tasks.selection import Selection
+from patchgym.tasks.selection import Selection, only_for_sft
 from patchgym.tasks.store import TaskFile, write_tasks
 from patchgym.training.batches import example_of
 
@@ -29,14 +29,35 @@ _Rows = Iterator[tuple[str, Task]]
 def open_tasks(recipe: Recipe, chat: Chat, scratch: Path) -> TaskFile:
     tasks = TaskFile(recipe.tasks.path) if recipe.tasks.path else _from_data(recipe, chat, scratch)
     source = recipe.tasks.path or recipe.data.source
+    _check_examples(recipe, tasks)
     for split in ("train", recipe.eval.split):
-        if split and not Selection.of(tasks, split):
+        if split and not Selection.of(tasks, split, examples=True):
             present = ", ".join(sorted({entry.split for entry in tasks.entries})) or "none"
             raise InputError(
                 f"{source} has nothing in the split {split!r} (it has: {present}). "
                 "Use more tasks, or other shares for the splits"
             )
     return tasks
+
+
+def _check_examples(recipe: Recipe, tasks: TaskFile) -> None:
+    examples = [entry for entry in tasks.entries if entry.kind == "unvalidated"]
+    if not examples:
+        return
+    if recipe.is_rl and not recipe.training_tasks(tasks):
+        raise only_for_sft(f"{tasks.path} has only unvalidated examples to train on")
+    if recipe.is_rl and not recipe.warm_start.steps:
+        raise only_for_sft(f"{tasks.path} holds unvalidated examples, but warm_start.steps is 0")
+    if (split := recipe.eval.split) and not Selection.of(tasks, split):
+        raise only_for_sft(f"eval.split: {tasks.path} has no task with tests in {split!r}")
+    scored = (each for each in tasks.entries if each.kind != "unvalidated")
+    held_out = {each.cluster for each in scored if each.split != "train"}
+    for example in examples:
+        if example.split == "train" and example.cluster in held_out:
+            raise InputError(
+                f"{tasks.path}: the example {example.id} is in the function of a held-out task; "
+                "make the examples again, and name the tasks with --held-out"
+            )
 
 
 def _from_data(recipe: Recipe, chat: Chat, scratch: Path) -> TaskFile:

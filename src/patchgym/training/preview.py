@@ -11,7 +11,7 @@ from patchgym.records import Message, Outcome, shared_prefix
 from patchgym.rollout.groups import group_jobs, refusal
 from patchgym.rollout.setup import load_chat, open_actor, open_runner
 from patchgym.stopping import run_to_end
-from patchgym.tasks.selection import Selection
+from patchgym.tasks.selection import Selection, only_for_sft
 from patchgym.training.inputs import open_tasks
 
 
@@ -23,8 +23,10 @@ def preview(recipe: Recipe, task_id: str | None) -> tuple[dict[str, Any], str]:
     chat = load_chat(model, recipe.chat)
     with scratch_folder() as scratch:
         tasks = open_tasks(recipe, chat, scratch)
-        named = [tasks.get(task_id)] if task_id else recipe.training_tasks(tasks)[:1]
-        [task] = Selection.of(named, "all", hint=recipe.tasks.hint)
+        named = [tasks.get(task_id)] if task_id else recipe.tasks.of(tasks, "train")[:1]
+        if not (chosen := Selection.of(named, "all", hint=recipe.tasks.hint)):
+            raise only_for_sft("an episode cannot be played on an unvalidated example")
+        [task] = chosen
     [job] = group_jobs(task, "rollout", 1, recipe.seed)
 
     async def play() -> Outcome:

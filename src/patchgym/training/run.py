@@ -66,7 +66,8 @@ class Run:
         self.task_sampler: TaskSampler = plugins.build(
             "task_sampler", recipe.task_sampler, *context
         )
-        self.warm_sampler = TaskSampler(None, tasks, derive_seed(seed, "warm_start"), {})
+        warm = recipe.warm_start_tasks(self.tasks)
+        self.warm_sampler = TaskSampler(None, warm, derive_seed(seed, "warm_start"), {})
         self._sinks = sinks
         self._saved = state.model_copy(deep=True)
 

@@ -26,7 +26,7 @@ class Parts:
 
     @classmethod
     def of(cls, change: Change, language: Language) -> Self:
-        files = [file for file in change.files if _matters(file.path, language)]
+        files = [file for file in change.files if matters(file.path, language)]
         tests = [file for file in files if language.is_test(file.path)]
         rest = [file for file in files if not language.is_test(file.path)]
         # Data counts as source where it lies in the same top folder as changed code.
@@ -44,7 +44,7 @@ class Parts:
         return sum(file.lines for file in self.source)
 
 
-def _matters(path: str, language: Language) -> bool:
+def matters(path: str, language: Language) -> bool:
     if "/" not in path and (_BUILD_SCRIPT.fullmatch(path) or not language.is_code(path)):
         return False
     return is_plain_path(path) and not _ASIDE.match(path)

@@ -30,6 +30,12 @@ from patchgym.languages.python.bugs.source import (
 from patchgym.records import Location
 
 _NO_CODE = {"annotation", "returns", "ctx", "op", "ops"}
+_KEEP_NAMES = {
+    "operator", "comparison", "constant", "inverted_condition", "swapped_operands",
+    "wrong_attribute", "wrong_index", "wrong_bound", "wrong_condition", "wrong_string",
+    "wrong_exception", "swapped_arguments", "missing_argument", "missing_term", "missing_call",
+    "extra_call",
+}  # fmt: skip
 
 
 def find_mutations(path: str, data: bytes) -> list[Mutation]:
@@ -65,6 +71,7 @@ class _Function:
         self.parents: Parents = {}
         for statement in node.body:
             self._adopt(statement, node)
+        self._binds_in_expressions = any(isinstance(each, ast.NamedExpr) for each in self.parents)
         self._first, self._last = node.lineno, last_line(node)
         self._size = self._last - self._first + 1
         if ast.get_docstring(node, clean=False) is not None:
@@ -142,6 +149,7 @@ class _Function:
         return Mutation(
             *(edit.kind, location, reached, self._size, *edit.span, edit.replacement),
             *(self._source.text, self._source.encoding, self._compiles, self._defines_its_names),
+            keeps_names=edit.kind in _KEEP_NAMES and not self._binds_in_expressions,
         )
 
     # Both checks read this function alone, which is many times as fast as reading its file.

@@ -1,0 +1,1 @@
+"""Bugs with their fixes that no test has confirmed: lessons for SFT, and for nothing else."""
