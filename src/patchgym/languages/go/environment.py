@@ -88,13 +88,14 @@ def build_environment(environment: Environment) -> Prepared:
 
 
 def _as_module(root: Path, digest: str) -> Path:
-    """A tree from before modules gets a go.mod, with the path by which it imports itself."""
+    """A tree from before modules gets a go.mod, with the path by which it or its README imports it."""
     if (root / "go.mod").exists() or not any(root.rglob("*.go")):
         return root
 
     def add(draft: Path) -> None:
         shutil.copytree(root, draft, symlinks=True, copy_function=link_or_copy, dirs_exist_ok=True)
-        texts = (path.read_text(errors="replace") for path in sorted(root.rglob("*.go")))
+        files = filter(Path.is_file, sorted([*root.rglob("*.go"), *root.glob("README*")]))
+        texts = (path.read_text(errors="replace") for path in files)
         paths = Counter(
             module
             for text in texts

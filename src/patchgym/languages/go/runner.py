@@ -157,6 +157,7 @@ def _read_events(
     """Each test's results, and what it printed, by package."""
     results: dict[str, dict[str, list[str]]] = {}
     texts: dict[tuple[str, str], str] = defaultdict(str)
+    errors: dict[str, str] = defaultdict(str)
     for event in json_lines(output):
         package = str(event.get("Package", event.get("ImportPath")))
         test, action, text = (str(event.get(key, "")) for key in ("Test", "Action", "Output"))
@@ -169,19 +170,19 @@ def _read_events(
         elif "signal: " in text and (not test or text.startswith("signal: ")):
             seen.log += f"\n{text.strip()}"
         elif action == "build-output" and not text.startswith("#"):
-            seen.broken.setdefault(package, stable(text.strip(), workdir))
+            errors[package] += text
         elif test and not text.lstrip().startswith(("=== ", "--- ")):
             for name in {test, test.partition("/")[0]}:
                 texts[package, name] = (texts[package, name] + text)[:2000]
-    for package, error in re.findall(r"(?m)^# (\S+).*\n(.+)", seen.log):  # before Go 1.24
-        seen.broken.setdefault(package, stable(error, workdir))
+    errors.update(re.findall(r"(?m)^# (\S+).*\n((?:[^#\n].*\n?)+)", seen.log))  # before Go 1.24
+    seen.broken = {package: stable(_gist(text), workdir) for package, text in errors.items()}
     return results, texts
 
 
 def _gist(text: str) -> str:
     """Without the places in test files, and without a panic's stack and second run."""
     text = re.split(r"(?m)^\s*goroutine \d+ |(?<=\S) \[recovered", text)[0]
-    lines = re.sub(r"(?m)^\s*(\w+\.go:\d+: )?", "", text).splitlines()
+    lines = re.sub(r"(?m)^\s*(\S+\.go:[\d:]+ )?", "", text).splitlines()
     return "\n".join(dict.fromkeys(lines))
 
 

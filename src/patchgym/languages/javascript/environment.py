@@ -42,6 +42,7 @@ _NOT_FOR_TESTS = re.compile(
     r"|np$|coveralls|codecov|nyc$|c8$|istanbul$|typedoc|jsdoc$|documentation$|vitepress|karma"
     r"|size-limit|tsd$|zuul$)"
 )
+_FROM_GIT = re.compile(r"git|https?:|[\w-]+/")  # such a fork is often gone
 _PNPM_OF_LOCK = {b"5": "pnpm@7", b"6": "pnpm@8"}
 
 
@@ -103,8 +104,9 @@ def _declarations(root: Path) -> dict[str, bytes]:
     )
     imported = set(re.findall(rb"""(?:require\(|from )["']((?:@[\w.-]+/)?[\w.-]+)""", code))
 
-    def is_needed(package: str) -> bool:
-        return not _NOT_FOR_TESTS.match(package) or package.encode() in imported
+    def is_needed(package: str, version: str) -> bool:
+        is_doubtful = _NOT_FOR_TESTS.match(package) or _FROM_GIT.match(version)
+        return not is_doubtful or package.encode() in imported
 
     for path in (top, *members):
         name = str(path.relative_to(root))
@@ -112,7 +114,7 @@ def _declarations(root: Path) -> dict[str, bytes]:
             fields = _FIELDS if path == top else (*_FIELDS, "version")
             kept = {key: value for key, value in read_manifest(path).items() if key in fields}
             if tools := table(kept, "devDependencies"):
-                kept["devDependencies"] = {at: tools[at] for at in tools if is_needed(at)}
+                kept["devDependencies"] = dict(tool for tool in tools.items() if is_needed(*tool))
             files[name] = json.dumps(kept).encode()
     return files
 

@@ -42,7 +42,7 @@ def locate(task: Task, tree: Path | None) -> Location | None:
     if tree is None or file.path not in fixed:
         return _from_patch(file, task.bug or task.fix)
     before = buggy.get(file.old_path or "") or b""
-    language = "go" if task.tests.runner == "go" else "python"
+    language = "go" if task.tests.runner == "go" else task.environment.language
     return locate_change(file.path, before, fixed[file.path], language)
 
 

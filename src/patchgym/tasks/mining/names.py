@@ -29,7 +29,8 @@ _UNQUALIFIED = re.compile(r"(?<![\w.])\w+")
 def new_names(task: Task, failures: Iterable[str], old_code: str) -> set[str]:
     """Those that a failure says are missing, and those that the fix defines and the tests use."""
     source, tests = _code(task.fix), _code(task.tests.test_patch)
-    modules = {PurePosixPath(file.path).stem for file in parse_patch(task.fix) if not file.old_path}
+    added = (PurePosixPath(file.path) for file in parse_patch(task.fix) if not file.old_path)
+    modules = {path.stem for path in added if path.suffix != ".go"}  # Go imports no file by name
     missing = {"".join(groups) for text in failures for groups in _MISSING.findall(text)}
     defined = _defined(source) | set(map("".join, _FIELD.findall(source))) | modules
     own = {*_defined(tests), *_WORD.findall(" ".join(_TEST_PARAMETERS.findall(tests)))}
