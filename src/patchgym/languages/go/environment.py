@@ -88,7 +88,7 @@ def build_environment(environment: Environment) -> Prepared:
 
 
 def _as_module(root: Path, digest: str) -> Path:
-    """A tree from before modules gets a go.mod, with the path by which it or its README imports it."""
+    """A tree from before modules gets a go.mod, with the path that it or its README imports."""
     if (root / "go.mod").exists() or not any(root.rglob("*.go")):
         return root
 
