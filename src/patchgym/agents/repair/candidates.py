@@ -17,6 +17,7 @@ Weighted = tuple[float, Edit]
 _Splice = tuple[float, int, int, str]  # the odds, and the columns that a text replaces
 
 MOST_LINES = 150
+_SHARPNESS = 2  # the power to which a line's suspicion counts
 # Most mutations are undone by another. They come from a real parser, and so are seldom nonsense.
 _MUTATIONS = defaultdict(
     lambda: 0.2,
@@ -35,6 +36,8 @@ _KEYWORDS = {
     "function", "new", "typeof", "of", "throw", "case", "switch", "true", "false", "null", "nil",
     "undefined", "_",
 }  # fmt: skip
+_SETS = {"=", "+=", "-=", "*=", ":="}
+_DEFINES = {"def", "func", "function"}
 _CLOSES = {"(": ")", "[": "]", "{": "}"}
 _JOINS = {"+", "-", "*", "/", "//", "%", "**", "and", "or", "&&", "||", "&", "|", ","}
 _AROUND = {"{} + 1": 0.12, "{} - 1": 0.12, "-{}": 0.02, "{} * 2": 0.01, "{} / 2": 0.01}
@@ -43,7 +46,7 @@ _AROUND_IN_PYTHON = _AROUND | {
     "list({})": 0.04, "set({})": 0.02, "tuple({})": 0.02, "float({})": 0.01, "sum({})": 0.01,
     "round({})": 0.01, "{}.lower()": 0.04, "{}.upper()": 0.01, "{}.strip()": 0.03,
     "{}.copy()": 0.02, "{}.items()": 0.01, "{}.values()": 0.01, "{}[0]": 0.02, "{}[-1]": 0.01,
-    "{}[1:]": 0.02, "{}[:-1]": 0.02, "{}[::-1]": 0.02, "not {}": 0.02, "{}()": 0.01,
+    "{}[1:]": 0.02, "{}[:-1]": 0.02, "{}[::-1]": 0.02, "not {}": 0.04, "{}()": 0.01,
 }  # fmt: skip
 _AROUND_ELSEWHERE = _AROUND | {
     "!{}": 0.02, "len({})": 0.02, "{}.length": 0.02, "Math.abs({})": 0.02, "Math.floor({})": 0.02,
@@ -55,7 +58,7 @@ _IN_THE_FAILURE = 2.0
 def single_edits(suspects: Sequence[Suspect], language: Language, failure: str) -> list[Weighted]:
     """No two are the same, though some may not parse. Of two as likely, the smaller is first."""
     lines = [(score, each.source.path, at) for each in suspects for at, score in each.lines.items()]
-    suspicion = {(path, at): score for score, path, at in sorted(lines)[-MOST_LINES:]}
+    suspicion = {(path, at): score**_SHARPNESS for score, path, at in sorted(lines)[-MOST_LINES:]}
     odds: dict[Edit, float] = defaultdict(float)
     for suspect in suspects:
         edits = _Edits(suspect, failure)
@@ -87,7 +90,10 @@ class _Edits:
         self._source, self._code = suspect.source, list(suspect.lines)
         self._told = set(re.findall(r"""\w+|'[^'\n]{0,20}'|"[^"\n]{0,20}\"""", failure))
         self._variables: Counter[str] = Counter()
+        self._reads: Counter[str] = Counter()
         self._since: dict[str, int] = {}
+        self._own_members: set[str] = set()
+        self._called: set[str] = set()
         self._literals: dict[str, set[str]] = defaultdict(set)
         self._members: dict[str, set[str]] = defaultdict(set)
         for at in self._code:
@@ -97,8 +103,14 @@ class _Edits:
                     self._literals[token.kind].add(token.text)
                 elif _is_variable(tokens, index):
                     self._variables[token.text] += 1
+                    is_set = index == 0 and tokens[1:] and tokens[1].text in _SETS
+                    self._reads[token.text] += token.text in self._since and not is_set
                     self._since.setdefault(token.text, at)
+                elif index and tokens[index - 1].text == ".":
+                    self._own_members.add(token.text)
         for tokens in self._source.tokens:
+            if len(tokens) > 2 and tokens[0].text in _DEFINES and tokens[1].kind == "name":
+                self._called.add(tokens[1].text)
             for owner, dot, member in zip(tokens, tokens[1:], tokens[2:], strict=False):
                 if dot.text == "." and member.kind == "name":
                     self._members[owner.text].add(member.text)
@@ -117,7 +129,7 @@ class _Edits:
         for index, token in enumerate(tokens):
             place, before = (token.start, token.end), tokens[index - 1].text if index else ""
             others: Iterable[tuple[float, str]] = ()
-            if token.text in _GROUPS and before != ".":
+            if token.text in _GROUPS and before != "." and token.text not in self._variables:
                 odds = 0.03 if token.text == "=" else 0.25 if token.kind == "sign" else 0.08
                 others = ((odds, other) for other in _GROUPS[token.text])
             elif token.kind == "number":
@@ -126,7 +138,10 @@ class _Edits:
                 near = {*self._literals["string"], *(t for t in self._told if t[0] in "'\"")}
                 others = _shared(0.3, {*near, '""', '" "'})
             elif before == "." and index > 1:
-                others = _shared(0.3, self._members[tokens[index - 2].text])
+                members = self._members[tokens[index - 2].text]
+                others = _shared(0.2, members) + _shared(0.4, members & self._own_members)
+            elif token.text in self._called and before not in _DEFINES:
+                others = _shared(0.4, self._called)
             elif _is_variable(tokens, index):
                 others = self._names(token.text, at)
             suspicious = _IN_THE_FAILURE if token.kind == "name" and token.text in self._told else 1
@@ -147,7 +162,7 @@ class _Edits:
     def _names(self, name: str, at: int) -> Iterator[tuple[float, str]]:
         """A variable that is set and never read is likely to be missing somewhere."""
         for odds, other in _shared(0.6, self._known(at)):
-            yield odds * (4 if self._variables[other] == 1 else 1), other
+            yield odds * (1 if self._reads[other] else 5), other
         if self._since[name] < at:
             yield from ((0.02, other) for other in ("0", "1"))
 
@@ -157,13 +172,13 @@ class _Edits:
     def _of_terms(self, at: int) -> Iterator[_Splice]:
         line, tokens = self._source.lines[at], self._source.tokens[at]
         around = _AROUND_IN_PYTHON if self._source.is_python else _AROUND_ELSEWHERE
-        unused = [name for name in self._known(at) if self._variables[name] == 1]
+        unused = [name for name in self._known(at) if not self._reads[name]]
         for first, stops in _terms(tokens):
             start, end, last = tokens[first].start, tokens[stops[-1] - 1].end, stops[-1]
             before, after = (
                 tokens[i].text if 0 <= i < len(tokens) else "" for i in (first - 1, last)
             )
-            if after in ("=", "+=", "-=", ":=") or before in ("def", "for", "func", "function"):
+            if after in _SETS or before in {"for", *_DEFINES}:
                 continue
             term, is_result = line[start:end], before == "return" and after in ("", ";")
             if tokens[first].kind == "name" or len(stops) > 1 or tokens[first].text in _CLOSES:
