@@ -46,6 +46,15 @@ def function_in(data: bytes, name: str) -> str:
     return textwrap.dedent(b"".join(lines).decode(errors="replace"))
 
 
+def only_adds(example: Task) -> bool:
+    """The bug is an omission: its fix removes no token."""
+    files, path = buggy_files(example), example.location.file
+    versions = files[path], apply_patch(parse_patch(example.fix), files)[path]
+    wrong, right = (tokens(function_in(data, example.location.function)) for data in versions)
+    rest = iter(right)
+    return all(token in rest for token in wrong)
+
+
 def kinds_of(example: Task) -> tuple[str, set[str]]:
     """How well the bugs that could be planted in the fixed function match, and their kinds."""
     files, place = buggy_files(example), example.location
@@ -69,13 +78,15 @@ def kinds_of(example: Task) -> tuple[str, set[str]]:
 def main(paths: list[str]) -> None:
     matches: Counter[str] = Counter()
     counts: Counter[str] = Counter()
+    omissions = 0
     for example in chain.from_iterable(map(TaskFile, paths)):
         match, kinds = kinds_of(example)
         matches[match] += 1
+        omissions += only_adds(example)
         for kind in kinds:
             counts[kind] += 1 / len(kinds)
     fixes = {kind: round(count) for kind, count in counts.most_common()}
-    print(json.dumps({"matches": matches, "fixes": fixes}))
+    print(json.dumps({"matches": matches, "omissions": omissions, "fixes": fixes}))
 
 
 if __name__ == "__main__":

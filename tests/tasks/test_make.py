@@ -109,3 +109,24 @@ def test_splits_keep_their_unit_whole_and_have_their_shares(split_by):
     assert splits == [split(unit, 1) for unit in range(2000)]
     assert splits.count("validation") == pytest.approx(400, abs=60)
     assert splits.count("test") == pytest.approx(600, abs=60)
+
+
+@pytest.mark.full
+async def test_by_default_no_bug_breaks_most_of_the_suite(tmp_path):
+    tests = "".join(f"def test_{n}(): assert both([1], [2]) == [1, 2]\n" for n in range(6))
+    project(tmp_path, "def both(a, b):\n    return a + b\n", tests + "def test_other(): pass")
+    with pytest.raises(InputError, match="4 too destructive"):
+        await make(tmp_path)
+    assert await make(tmp_path, limit=1, max_failing=1)
+    assert await make(tmp_path, limit=1, kinds=["operator"])
+
+
+@pytest.mark.full
+async def test_each_place_of_a_bug_is_caught_alone(tmp_path):
+    tests = "def test_f(): assert f() == (1, 3)\ndef test_other(): pass"
+    project(tmp_path, "def f():\n    unused = 1\n    return 1, 3\n", tests)
+    with pytest.raises(InputError, match=r"\(4 not caught\)"):
+        await make(tmp_path, kinds=["several_places"])
+    project(tmp_path, "def f():\n    a = 1\n    return a, 3\n", tests)
+    [task] = await make(tmp_path, kinds=["several_places"], limit=1)
+    assert task.location.lines == (2, 3)

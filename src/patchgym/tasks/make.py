@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 MISSES_PER_FUNCTION = 4
+UNDEFINED = "with an undefined name"
 FEW_TESTS = 5  # never "most of the suite", however small that is
 
 
@@ -181,20 +182,27 @@ class _Maker:
 
     async def _next_task(self, site: Site) -> Task | None:
         while site.misses < MISSES_PER_FUNCTION and (mutation := next(site.untried, None)):
-            if mutation.kind == "model" and not (mutation := await self._written(mutation, site)):
-                self.dropped["unusable replies"] += 1
-                site.misses += 1
-            elif mutation.apply() and not self._allowed(mutation):
-                self.dropped["with an undefined name"] += 1
-            elif planted := self._planted(mutation):
-                result = await self._try_parts(mutation) or await self._try(planted, mutation, site)
-                if isinstance(result, Task):
-                    self.kept += 1
-                    log.log(self.level, "[%d/%d] %s", self.kept, self.settings.limit, result.id)
-                    return result
+            result = await self._verdict(mutation, site)
+            if isinstance(result, Task):
+                self.kept += 1
+                log.log(self.level, "[%d/%d] %s", self.kept, self.settings.limit, result.id)
+                return result
+            if result:
                 self.dropped[result] += 1
-                site.misses += 1
+                # A miss is what cost a test run, or a model's time.
+                site.misses += result != UNDEFINED or mutation.kind == "model"
         return None
+
+    async def _verdict(self, offered: Mutation, site: Site) -> Task | str | None:
+        """A task, or why the bug is dropped. None, if it does not compile or is a task already."""
+        mutation = await self._written(offered, site) if offered.kind == "model" else offered
+        if mutation is None:
+            return "unusable replies"
+        if not (planted := self._planted(mutation)):
+            return None
+        if not self.settings.keeps_undefined_names and mutation.leaves_undefined_name():
+            return UNDEFINED
+        return await self._try_parts(mutation) or await self._try(planted, mutation, site)
 
     async def _written(self, blank: Mutation, site: Site) -> Mutation | None:
         assert self.ask
@@ -204,9 +212,6 @@ class _Maker:
         ask = partial(self.ask, draft.prompt(seed), seed=seed)
         bug = draft.bug_in(await self._once(f"reply.{seed}", ask))
         return bug if bug and bug.apply() else None
-
-    def _allowed(self, mutation: Mutation) -> bool:
-        return self.settings.keeps_undefined_names or not mutation.leaves_undefined_name()
 
     async def _try_parts(self, mutation: Mutation) -> Dropped | None:
         """Each place must matter, or half of the fix would be paid in full."""

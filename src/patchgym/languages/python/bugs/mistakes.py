@@ -76,9 +76,8 @@ class Mistakes:
                 for kept in self._source.split(node, [node.left, node.right])[0]:
                     if not self._code(kept).isdecimal():
                         yield Edit("missing_term", self._span(node), self._code(kept))
-            case ast.Tuple() | ast.List() | ast.Set() if _lists_cases(parent):
-                for before, item in pairwise(node.elts):
-                    yield self._without("missing_term", before, item)
+            case ast.Tuple() | ast.List() | ast.Set() if _lists_cases(node, parent):
+                yield from self._of_cases(node)
             case ast.Compare(ops=[ast.Is() | ast.IsNot() as test], comparators=[ast.Constant()]):
                 if isinstance(node.left, _ATOMS) and self._code(node).endswith("None"):
                     negation = "not " if isinstance(test, ast.Is) else ""
@@ -86,9 +85,8 @@ class Mistakes:
                         "wrong_condition", self._span(node), negation + self._code(node.left)
                     )
             case ast.IfExp():
-                then, _, otherwise = self._source.split(node, [node.body, node.test, node.orelse])[
-                    0
-                ]
+                parts = [node.body, node.test, node.orelse]
+                (then, _, otherwise), _ = self._source.split(node, parts)
                 yield Edit("swapped_branches", *self._source.swapped(then, otherwise))
                 usual = otherwise if isinstance(node.body, ast.Constant) else then
                 yield Edit("missing_guard", self._span(node), self._code(usual))
@@ -100,6 +98,15 @@ class Mistakes:
                     yield Edit("extra_call", self._span(items), f"{call}({self._code(items)})")
             case ast.Return(value=ast.expr() as value) | ast.Assign(value=value):
                 yield from self._of_value(value)
+
+    def _of_cases(self, cases: ast.Tuple | ast.List | ast.Set) -> Iterator[Edit]:
+        # `x in ("ab")` would look into a string.
+        needs_comma = isinstance(cases, ast.Tuple) and len(cases.elts) == 2
+        needs_comma &= isinstance(self._parents[cases], ast.Compare | ast.For)
+        for before, item in pairwise(cases.elts):
+            edit = self._without("missing_term", before, item)
+            has_comma = "," in self._code((edit.span[1], self._span(cases)[1]))
+            yield edit._replace(replacement=",") if needs_comma and not has_comma else edit
 
     def _of_name(self, node: ast.Name, parent: ast.AST) -> Iterator[Edit]:
         yield from self._renamed("wrong_exception", node, _EXCEPTIONS.get(node.id, []))
@@ -299,8 +306,10 @@ class Mistakes:
         return Edit("misplaced_statement", span, indent + self._moved([statement], indent))
 
 
-def _lists_cases(parent: ast.AST) -> bool:
+def _lists_cases(node: ast.AST, parent: ast.AST) -> bool:
     """As in `x in (a, b)`, `except (A, B)` and `isinstance(x, (A, B))`."""
     if isinstance(parent, ast.Call):
         return name_of(parent.func) in ("isinstance", "startswith", "endswith")
-    return isinstance(parent, ast.Compare | ast.ExceptHandler | ast.For)
+    if isinstance(parent, ast.For):
+        return node is parent.iter
+    return isinstance(parent, ast.Compare | ast.ExceptHandler)
