@@ -33,7 +33,6 @@ from patchgym.learner.learner import Learner
 from patchgym.records import Location, Task
 from patchgym.runs.folder import RunFolder
 from patchgym.tasks.store import TaskFile, write_tasks
-from patchgym.training import inputs
 from patchgym.training.export import export_run
 from patchgym.training.harvest import harvest
 
@@ -206,7 +205,7 @@ def test_reading_rows_shows_progress_and_stops_on_the_first_signal(
         yield ROWS[0]
         pytest.fail("it read on")
 
-    monkeypatch.setattr(inputs, "_REPORT_EVERY_S", 0)
+    monkeypatch.setattr("patchgym.training.rows._REPORT_EVERY_S", 0)
     with pytest.raises(KeyboardInterrupt):
         patchgym.train("sft", rows(), small_config(model, tmp_path))
     assert f"{len(ROWS)} rows so far" in caplog.text

@@ -12,6 +12,7 @@ from transformers import set_seed
 from patchgym.algorithms.base import Algorithm
 from patchgym.config.recipe import Recipe, algorithm_named
 from patchgym.config.training_config import TrainingConfig, check_effects, recipe_of
+from patchgym.data.files import canonical_split
 from patchgym.data.tasks import GSM8K, HELD_OUT_SPLITS, held_out_split
 from patchgym.distributed.ranks import is_follower, rank_count
 from patchgym.errors import InputError, import_extra
@@ -28,6 +29,7 @@ from patchgym.training import held_out
 from patchgym.training.display import summary
 from patchgym.training.inputs import open_tasks
 from patchgym.training.launch import train_recipe
+from patchgym.training.rows import describe_rows
 from patchgym.training.run import TrainResult
 
 log = logging.getLogger(__name__)
@@ -107,9 +109,11 @@ def evaluate(
 
 async def _evaluate(recipe: Recipe) -> dict[str, Any]:
     model = apply_hardware(as_saved(recipe.model), recipe.deterministic)
-    chat = load_chat(model, recipe.chat)
+    chat = load_chat(model, recipe.chat, for_text=not recipe.has_episodes)
     with scratch_folder() as scratch:
-        tasks = list(islice(open_tasks(recipe, chat, scratch), recipe.eval.limit or None))
+        rows = open_tasks(recipe, chat, scratch)
+        log.info("%s", describe_rows(recipe, chat, rows))
+        tasks = list(islice(rows, recipe.eval.limit or None))
     if recipe.is_rl:
         async with (
             open_runner(recipe) as runner,
@@ -186,7 +190,8 @@ def _source(data: Any, splits: Sequence[str], prefix: str = "") -> dict[str, Any
     if isinstance(data, str | os.PathLike):
         return {path: os.fspath(data)}
     if isinstance(data, Mapping):  # a DatasetDict
-        data = next((data[split] for split in splits if split in data), None)
+        named = {canonical_split(str(name)): rows for name, rows in reversed([*data.items()])}
+        data = next((named[split] for split in splits if split in named), None)
     elif hasattr(data, "iterrows"):  # a pandas DataFrame
         data = data.to_dict("records")
     if not isinstance(data, Iterable):

@@ -53,7 +53,7 @@ async def test_a_call_renders_once_and_reads_only_its_new_messages(monkeypatch):
 async def test_prompts_are_held_and_tokenised_once_without_a_shared_cache(thinking, monkeypatch):
     chat = chat_for("qwen3", thinking)
     model = looking(chat, calls=30)
-    monkeypatch.setattr(chat._codec, "_cached", chat._codec._encode)  # as among many episodes
+    monkeypatch.setattr(chat.codec, "_cached", chat.codec._encode)  # as among many episodes
     encoded = spy(monkeypatch, chat.tokenizer, "encode")
     episode = await play(model)
     last = episode.calls[-1].prompt_ids

@@ -7,8 +7,10 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from datasets.data_files import DataFilesDict, get_data_patterns
 
-from patchgym.data import read_rows
+from patchgym.data import data_files, read_rows
+from patchgym.data.tasks import held_out_split
 from patchgym.errors import InputError
 
 COMMIT = "c0" * 20
@@ -40,6 +42,51 @@ def test_a_folder_gives_one_split_and_no_metadata(tmp_path):
     assert names_read(tmp_path, split="TEST") == ["test-0.json"]
     with pytest.raises(InputError, match="no split 'dev'"):
         names_read(tmp_path, split="dev")
+
+
+def folder_of(root, names):
+    for name in names.split():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content(name))
+    return root
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "train.jsonl valid.jsonl eval.jsonl notes.jsonl config.json",
+        "my_training_1.jsonl my_training_2.jsonl my-val.jsonl testing.jsonl pretrain.jsonl",
+        "train/test.jsonl train/b.jsonl dev/a.jsonl",
+        "data/train-00000-of-00001.jsonl data/train_gen-00000-of-00001.jsonl",
+        "train_part1.jsonl train_part2.jsonl",
+        "a.jsonl more/b.jsonl __MACOSX/a.jsonl",
+    ],
+)
+def test_the_splits_are_those_of_datasets(tmp_path, names):
+    folder = folder_of(tmp_path, names)
+    theirs = DataFilesDict.from_patterns(get_data_patterns(str(folder)), str(folder))
+    assert sorted(map(str, data_files(folder))) == sorted(theirs["train"])
+    for split in theirs if len(theirs) > 1 else ():
+        assert sorted(map(str, data_files(folder, split=str(split)))) == sorted(theirs[split])
+
+
+@pytest.mark.parametrize("form", ["{}.jsonl", "data/{}-00000-of-00001.jsonl", "{}/data-0.jsonl"])
+def test_splits_that_start_alike_are_joined_only_on_request(tmp_path, form):
+    prefs, sft, test = map(form.format, ("train_prefs", "train_sft", "test_sft"))
+    folder = folder_of(tmp_path, f"{prefs} {sft} {test} {form.format('test_prefs')}")
+    for split in (None, "train"):
+        with pytest.raises(InputError, match=r"choose with data.split"):
+            names_read(folder, split=split)
+    assert names_read(folder, split="train_sft") == [sft]
+    assert names_read(folder, split="train_prefs+train_sft") == [prefs, sft]
+    assert names_read(folder, split=held_out_split(folder, "train_sft")) == [test]
+
+
+def test_copies_and_caches_are_not_read_twice(tmp_path):
+    folder = folder_of(tmp_path, "rows.json rows.jsonl cache-0a1b.arrow")
+    assert names_read(folder) == ["rows.json"]
+    with pytest.raises(InputError, match="choose one"):
+        names_read(folder_of(tmp_path / "clone", "README.md easy/train.json hard/train.json"))
 
 
 def test_a_missing_file_or_an_empty_folder_is_said_to_be_so(tmp_path):

@@ -142,3 +142,9 @@ def test_damage_never_raises(tmp_path):
         damaged = whole[:start] + chance.randbytes(2) + whole[start + chance.randrange(4) :]
         for row in read(tmp_path, name, damaged):
             assert (row.fields is None) != (row.problem is None)
+
+
+@pytest.mark.parametrize("mark", ",;\t")
+def test_one_column_behind_the_index_of_pandas_keeps_its_header(tmp_path, mark):
+    rows = read(tmp_path, "rows.csv", "|prompt\n0|Name a cat\n1|Why?\n".replace("|", mark))
+    assert [row.fields for row in rows] == [{"prompt": "Name a cat"}, {"prompt": "Why?"}]

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from patchgym import settings as base
 from patchgym.algorithms.base import Algorithm, Policy
 from patchgym.algorithms.dpo import Pair, bradley_terry
-from patchgym.chat.history import training_calls
 from patchgym.chat.messages import assistant
+from patchgym.chat.rows import RowWriter
 from patchgym.chat.template import ChatSettings
 from patchgym.errors import InputError
 from patchgym.learner.settings import LearnerSettings
@@ -72,6 +72,7 @@ class ModelReward:
     ) -> list[float]:
         """Its tokenizer may not be the policy's, so it reads the text."""
         pairs = zip(messages, completions, strict=True)
-        calls = [training_calls(self._chat, [*asked, assistant(text)])[-1] for asked, text in pairs]
+        writer = RowWriter(self._chat, {})
+        calls = [writer.calls(asked, [assistant(str(text))])[-1] for asked, text in pairs]
         rows = [Row.whole(call.prompt_ids + call.sampled_ids) for call in calls]
         return [outputs.values.item() for outputs in self._model.score(rows)]

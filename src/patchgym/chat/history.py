@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from patchgym.chat.codec import whole_characters
 from patchgym.chat.messages import identity, normalise
+from patchgym.chat.rows import RowMessages, RowWriter
 from patchgym.chat.template import Chat, Prompt
 from patchgym.records import Call, Ids, Message, Reply, Tool
 
@@ -122,6 +123,8 @@ class History:
         return reply, call.model_copy(update=readable)
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Prompt:
+        if isinstance(messages, RowMessages):
+            return RowWriter(self._chat, messages.template_arguments).prompt(messages)
         if self._conversation.update(messages, tools) or self._last is None:
             self._last = None  # also if the template refuses
             self._last = self._prompt(tools)

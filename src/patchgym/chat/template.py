@@ -62,24 +62,38 @@ class Chat:
     """Holds no state of any episode; that is in a `History`."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerFast, settings: ChatSettings | None = None
+        self,
+        tokenizer: PreTrainedTokenizerFast,
+        settings: ChatSettings | None = None,
+        stop_ids: Sequence[int] = (),
     ) -> None:
+        """`stop_ids` are those of the model's generation config."""
         self.tokenizer = tokenizer
         self.settings = settings = settings or ChatSettings()
-        self._template = _template(tokenizer, settings.template)
-        self._codec = Codec(tokenizer, self._template)
-        self._thinks = "</think>" in self._template
+        self.template = _template(tokenizer, settings.template)
+        """Empty for a model without one, which can still be trained on whole texts."""
+        self.codec = Codec(tokenizer, self.template)
+        self._thinks = "</think>" in self.template
         self.dialect: dialects.Dialect = (
-            dialects.dialect_of(self._template) if settings.dialect == "auto" else settings.dialect
+            dialects.dialect_of(self.template) if settings.dialect == "auto" else settings.dialect
         )
-        after_reply = self.text([user("?"), assistant("\a")], reply=False).rpartition("\a")[2]
-        found = self._codec.control.search(after_reply)
+        exchange = self.template and self.text([user("?"), assistant("\a")], reply=False)
+        found = self.codec.control.search(exchange.rpartition("\a")[2])
         if not (found or tokenizer.eos_token):
             raise InputError("the chat template ends a reply with no token; set chat.template")
         self.end_of_turn: str = found[0] if found else tokenizer.eos_token
         stops = (self.end_of_turn, tokenizer.eos_token, "<|endoftext|>")
-        controls = self._codec.controls
-        self.stop_ids = tuple(dict.fromkeys(controls[stop] for stop in stops if stop in controls))
+        controls = self.codec.controls
+        ours = [controls[stop] for stop in stops if stop in controls]
+        theirs = [stop for stop in stop_ids if stop in controls.values()]
+        self.stop_ids = tuple(dict.fromkeys([*ours, *theirs]))
+
+    def require_template(self) -> None:
+        if not self.template:
+            raise InputError(
+                f"{self.tokenizer.name_or_path} has no chat template. "
+                "Use an instruction-tuned model, or set chat.template to a Jinja file"
+            )
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> tuple[int, ...]:
         """The prompt for the next reply."""
@@ -87,7 +101,7 @@ class Chat:
 
     def decode(self, ids: Sequence[int]) -> str:
         """For readers, with control tokens spelled out."""
-        return unescape(self._codec.decode(ids))
+        return unescape(self.codec.decode(ids))
 
     def written(self, sampled_ids: Sequence[int]) -> str:
         """A sample as TRL hands it to a reward function."""
@@ -95,11 +109,11 @@ class Chat:
 
     def plain_ids(self, text: str) -> tuple[int, ...]:
         """Text without a template. What spells a control token stays text."""
-        return self.encode(self._codec.escape(text))
+        return self.encode(self.codec.escape(text))
 
     def encode(self, escaped: str) -> tuple[int, ...]:
         """Turn by turn, so that a turn that was seen before comes from the cache."""
-        return tuple(chain.from_iterable(map(self._codec.encode, self.turns(escaped))))
+        return tuple(chain.from_iterable(map(self.codec.encode, self.turns(escaped))))
 
     def turns(self, escaped: str) -> list[str]:
         """The text, cut in front of each end of a turn."""
@@ -114,7 +128,7 @@ class Chat:
         ids: list[int] = []
         if len(escaped) > _FEW_CHARS_A_TOKEN * context:
             for start in range(0, len(escaped), _PROBE_CHARS):
-                ids += self._codec.encode(escaped[start : start + _PROBE_CHARS])
+                ids += self.codec.encode(escaped[start : start + _PROBE_CHARS])
                 if len(ids) > 2 * context + 64:  # far more than the cuts can have added
                     return tuple(ids)
         return ()
@@ -132,36 +146,36 @@ class Chat:
         """The same for messages and tools that are escaped already."""
         if self.dialect == "plain":
             messages, tools = dialects.without_tool_roles(messages, tools), ()
-        thinking = self.settings.thinking
+        return self.apply(messages, tools=tools or None, add_generation_prompt=reply)
+
+    def apply(self, messages: Sequence[Message], **arguments: Any) -> str:
+        self.require_template()
+        if self.settings.thinking is not None:
+            arguments = {"enable_thinking": self.settings.thinking} | arguments
         try:
             return self.tokenizer.apply_chat_template(
-                messages,
-                tools=tools or None,
-                chat_template=self._template,
-                add_generation_prompt=reply,
-                tokenize=False,
-                **({} if thinking is None else {"enable_thinking": thinking}),
+                messages, chat_template=self.template, tokenize=False, **arguments
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"the chat template refuses these messages: {error}") from None
 
     def escape_tools(self, tools: Sequence[Tool]) -> list[Tool]:
-        return self._codec.escape(tools)
+        return self.codec.escape(tools)
 
     def escape(self, message: Message) -> Message:
         if message["role"] != "assistant":
-            return self._codec.escape(message)
+            return self.codec.escape(message)
         if self._thinks and "reasoning_content" not in message:
             thinking, rest = dialects.split_thinking(message["content"])
             message = message | {"reasoning_content": thinking, "content": rest}
         # A call that could not be read stays in the content, with the tags that the model wrote.
-        content = self._codec.escape(message["content"], keep=dialects.CALL_TAGS)
-        return self._codec.escape(message) | {"content": content}
+        content = self.codec.escape(message["content"], keep=dialects.CALL_TAGS)
+        return self.codec.escape(message) | {"content": content}
 
     def parse(self, prompt: Prompt, sampled_ids: Sequence[int], number: int = 0) -> Reply:
         """Read a sample. `number` makes the ids of its tool calls unique in the episode."""
         body = self.without_stop(sampled_ids)
-        thinking, text = self._split_thinking(prompt, self._codec.decode(body))
+        thinking, text = self._split_thinking(prompt, self.codec.decode(body))
         malformed = None
         found: list[tuple[str, dict[str, Any]]] = []
         try:
@@ -187,7 +201,7 @@ class Chat:
 
     def parse_settled(self, prompt: Prompt, sampled_ids: Sequence[int]) -> tuple[str, str]:
         """The thinking and the text that `parse` will begin with, however this sample goes on."""
-        text = self._codec.decode_settled(self.without_stop(sampled_ids))
+        text = self.codec.decode_settled(self.without_stop(sampled_ids))
         thinking, text = self._split_thinking(prompt, dialects.UNFINISHED_TAG.sub("", text))
         if prompt.tools:  # only at the end is it known whether the calls can be read, or stay text
             text = text.partition(dialects.OPEN)[0]
@@ -196,8 +210,11 @@ class Chat:
     def _split_thinking(self, prompt: Prompt, text: str) -> tuple[str, str]:
         if not self._thinks:
             return "", text
-        opened = "<think>" if prompt.text.rstrip().endswith("<think>") else ""
-        return dialects.split_thinking(opened + text)
+        reply = prompt.text.rstrip()
+        if prompt.messages and prompt.messages[-1]["role"] == "assistant":  # the row began it
+            reply = reply.rpartition(self.end_of_turn)[2].rpartition("</think>")[2]
+            reply = "<think>" * ("<think>" in reply)
+        return dialects.split_thinking("<think>" * reply.endswith("<think>") + text)
 
     def without_stop(self, ids: Sequence[int]) -> tuple[int, ...]:
         return tuple(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
@@ -228,9 +245,4 @@ def _template(tokenizer: PreTrainedTokenizerFast, path: Path | None) -> str:
             return path.read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise InputError(f"chat.template: cannot read {path}: {error}") from None
-    if not tokenizer.chat_template:
-        raise InputError(
-            f"{tokenizer.name_or_path} has no chat template. "
-            "Use an instruction-tuned model, or set chat.template to a Jinja file"
-        )
-    return tokenizer.get_chat_template()
+    return tokenizer.get_chat_template() if tokenizer.chat_template else ""

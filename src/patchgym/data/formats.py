@@ -35,8 +35,8 @@ def read_file(path: Path) -> Iterator[DataRow]:
     with path.open("rb") as file:
         magic = file.read(4)
     try:
-        if magic in (b"PAR1", b"\xff\xff\xff\xff"):
-            yield from _columnar(path, parquet=magic == b"PAR1")
+        if magic in (b"PAR1", b"ARRO", b"\xff\xff\xff\xff"):
+            yield from _columnar(path, magic)
         elif magic == b"PK\x03\x04":
             yield DataRow(
                 str(path), None, "it is an archive or a workbook; unpack it or save as CSV"
@@ -50,24 +50,40 @@ def read_file(path: Path) -> Iterator[DataRow]:
         )
 
 
-def _columnar(path: Path, *, parquet: bool) -> Iterator[DataRow]:
+def _columnar(path: Path, magic: bytes) -> Iterator[DataRow]:
     import pyarrow.ipc
     import pyarrow.parquet
 
     numbers = count(1)
     try:
         with path.open("rb") as file:
-            if parquet:
+            if magic == b"PAR1":
                 table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
                 batches = table.iter_batches(batch_size=32, use_threads=False)
+            elif magic == b"ARRO":
+                table = pyarrow.ipc.open_file(file)
+                batches = map(table.get_batch, range(table.num_record_batches))
             else:
                 batches = pyarrow.ipc.open_stream(file)
             for batch in batches:
                 batch.validate(full=True)  # or a wrong offset reads outside its buffer
-                for fields in batch.to_pylist():
+                coded = [field for field in batch.schema if "arrow.json" in str(field.type)]
+                for fields in batch.to_pylist(maps_as_pydicts="lossy"):
+                    fields |= {each.name: _unpacked(fields[each.name], each.type) for each in coded}
                     yield DataRow(f"{path}, row {next(numbers)}", fields)
     except (pyarrow.ArrowException, OverflowError, MemoryError) as error:
         raise ValueError(describe(error)) from error
+
+
+def _unpacked(value: Any, kind: Any) -> Any:
+    """`datasets` stores objects whose keys vary as JSON text, at any depth."""
+    if isinstance(value, str) and "arrow.json" in str(kind):
+        return json.loads(value)
+    if isinstance(value, list):
+        return [_unpacked(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and hasattr(kind, "fields"):
+        return {field.name: _unpacked(value[field.name], field.type) for field in kind.fields}
+    return value
 
 
 def _open_text(path: Path, *, zipped: bool) -> TextIO:
@@ -131,18 +147,26 @@ def _json_values(text: TextIO, path: Path) -> Iterator[DataRow]:
 
 
 def _unwrapped(rows: Iterator[DataRow], *, lone: bool) -> Iterator[DataRow]:
-    """A file's lone object may hold the rows: `{"data": [...]}`, or an object of them by id."""
+    """A file's lone object may hold the rows: as `data`, by column as pandas has it, or by id."""
     first = list(islice(rows, 2))
     if lone and len(first) == 1 and (whole := first[0].fields):
         listed = [whole[key] for key in _WRAPPERS if isinstance(whole.get(key), list)]
         file = first[0].place.rpartition(", ")[0]
         if listed and all(isinstance(row, dict) for row in listed[0]):
             first = [DataRow(f"{file}, row {n}", row) for n, row in enumerate(listed[0], 1)]
+        elif all(isinstance(cells, dict) and _is_indexed(cells) for cells in whole.values()):
+            index = next(iter(whole.values()))
+            by_index = ({name: whole[name].get(at) for name in whole} for at in index)
+            first = [DataRow(f"{file}, row {n}", row) for n, row in enumerate(by_index, 1)]
         elif all(isinstance(row, dict) for row in whole.values()):
             first = [
                 DataRow(f"{file}, {key!r}", {"instance_id": key} | whole[key]) for key in whole
             ]
     yield from chain(first, rows)
+
+
+def _is_indexed(cells: dict[str, Any]) -> bool:
+    return bool(cells) and all(map(str.isdigit, cells))
 
 
 def _table(text: TextIO, path: Path) -> Iterator[DataRow]:
@@ -153,7 +177,7 @@ def _table(text: TextIO, path: Path) -> Iterator[DataRow]:
     tops = {mark: [cells for _, cells in islice(_records(start, mark), 11)] for mark in ",;\t|"}
     widths = {mark: _width(top) for mark, top in tops.items()}
     if max(widths.values()) == 1:  # one column, or names such as "Rating (1-5)"
-        widths = {mark: _filled(top[0]) if top else 1 for mark, top in tops.items()}
+        widths = {mark: _names(top[0]) if top else 1 for mark, top in tops.items()}
     delimiter = max(widths, key=widths.__getitem__)
     header: list[str] = []
     ended = False
@@ -168,7 +192,7 @@ def _table(text: TextIO, path: Path) -> Iterator[DataRow]:
         if ended:  # the reader looks past the last line only from inside quotes
             yield DataRow(f"{place} to the end", None, "a quote is never closed")
         elif not header:
-            header = [cell.strip() for cell in cells] if _filled(cells) >= widths[delimiter] else []
+            header = [cell.strip() for cell in cells] if _names(cells) >= widths[delimiter] else []
         elif any(cell.strip() for cell in cells[len(header) :]):
             yield DataRow(
                 place, None, f"{len(cells)} cells under {len(header)} names; quote the text"
@@ -189,12 +213,17 @@ def _records(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[s
 def _width(records: list[list[str]]) -> int:
     """Of the first record that looks like a header: several short names."""
     for at, cells in enumerate(records):
-        named = _filled(cells) > 1 and all(re.fullmatch(r"[\w .:/-]{0,60}", cell) for cell in cells)
+        named = _names(cells) > 1 and all(re.fullmatch(r"[\w .:/-]{0,60}", cell) for cell in cells)
         # Further down, it may as well be a sentence with this mark, in a file of one column.
         parted = [len(below) > 1 for below in records[at + 1 :]]
         if named and (at == 0 or 2 * sum(parted) > len(parted)):
-            return _filled(cells)
+            return _names(cells)
     return 1
+
+
+def _names(cells: list[str]) -> int:
+    """As a header, in which pandas leaves the first cell empty for its index."""
+    return len(cells) if _filled(cells[1:]) == len(cells) - 1 else _filled(cells)
 
 
 def _filled(cells: list[str]) -> int:

@@ -1,21 +1,27 @@
 """Rows of a dataset as tasks, so that every method shares one file format, order and digest."""
 
+import hashlib
 import json
 import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import chain
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from pydantic import Field, field_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from patchgym.data import data_files, read_rows
-from patchgym.data.columns import USUAL_PROMPTS, Column, Takes, shaped
+from patchgym.data import data_files, read_file
+from patchgym.data.columns import Column, Takes, shaped
+from patchgym.data.files import NoSuchSplit
 from patchgym.errors import InputError
 from patchgym.records import Split, Task, derive_seed
-from patchgym.settings import Settings, suggest
+from patchgym.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +42,7 @@ class DataSettings(Settings):
     eval_fraction: float = Field(0.0, ge=0, lt=1)
     """The share of prompts to hold out of `path`."""
     columns: dict[Column, str] = {}
-    """Renames columns, as in `{prompt = "question"}` for data whose prompts are in `question`."""
+    """Names columns, as in `{prompt = "question"}`, or `"meta.question"` for a nested one."""
     preset: Literal["gsm8k"] | None = None
     """Reads GSM8K's `question` and `answer`, from the hub unless `path` is set."""
     max_length: int = Field(2048, ge=2)
@@ -62,69 +68,111 @@ class DataSettings(Settings):
         return self.path or (GSM8K if self.preset else None)
 
 
+@dataclass
+class Findings:
+    """What reading has found out beside the tasks."""
+
+    digest: str | None = None
+    """Their `source_digest`."""
+    origins: set[str] = field(default_factory=set)
+    """The tasks that training rows name."""
+    used: dict[tuple[str, str], None] = field(default_factory=dict)
+    """What a column was read as, and its name in the data."""
+    unused: Counter[str] = field(default_factory=Counter)
+    """In how many rows."""
+
+
 def read_tasks(
-    settings: DataSettings, takes: Takes, origins: set[str] | None = None
+    settings: DataSettings, takes: Takes, findings: Findings | None = None
 ) -> Iterator[tuple[str, Task]]:
-    """Each task, with the place of its row. `origins` gathers the tasks that training rows name."""
-    seen: Counter[int] = Counter()
-    trained, leaked = set(), 0
-    for split, place, fields in _all_rows(settings):
+    """Each task, with the place of its row."""
+    seen: dict[int, int] = {}
+    findings, trained, leaked = findings or Findings(), set(), 0
+    files = _files(settings)
+    findings.digest = _digest(settings, files)
+    for split, place, fields in _all_rows(settings, files):
         try:
-            row = _renamed(fields, settings.columns)
-            messages, columns = shaped(_gsm8k(row) if settings.preset else row, takes)
-        except (ValueError, InputError) as error:
+            cells = _plain(fields)
+            row = shaped(_gsm8k(cells) if settings.preset else cells, takes, settings.columns)
+        except (ValueError, InputError, RecursionError) as error:
             raise InputError(f"{place}: {error}") from None
-        asked = [turn["content"] for turn in messages if turn["role"] == "user"]
+        findings.used |= dict.fromkeys(row.used.items())
+        if row.unused:
+            findings.unused.update(row.unused)
+        columns, arguments = row.columns, row.template_arguments
+        if "task_cluster" in cells and takes != "rollouts" and "text" not in columns:
+            columns["tools"] = arguments.pop("tools", [])  # an episode, from `export-data`
+        asked = [turn["content"] for turn in row.messages if turn["role"] == "user"]
         # By content, so that a prompt has one id and one side of the split in any file.
         key = derive_seed(asked or columns.get("text") or columns.get("chosen"))
-        seen[key] += 1
+        seen[key] = count = seen.get(key, 0) + 1
         if key < settings.eval_fraction * 2**63:
             split = "validation"
-        question = derive_seed(key, columns.get("chosen"))  # new answers make a new pair
+        question = key, hash(str(columns.get("chosen")))  # new answers make a new pair
         if split == "train":
             trained.add(question)
-            if origins is not None:
-                origins.update(row[name] for name in _ORIGINS if isinstance(row.get(name), str))
+            findings.origins.update(cells[n] for n in _ORIGINS if isinstance(cells.get(n), str))
         else:
             leaked += question in trained
         task = Task(
-            id=f"{key:016x}" + (f"-{seen[key]}" if seen[key] > 1 else ""),
+            id=f"{key:016x}" + (f"-{count}" if count > 1 else ""),
             kind="prompt",
             split=split,
             statement=asked[-1] if asked else "",
-            messages=tuple(messages),
+            messages=tuple(row.messages),
             columns=columns,
+            template_arguments=arguments,
         )
         yield place, task
     if leaked:
         log.warning("%d held-out rows have a prompt that is also trained on", leaked)
 
 
-def held_out_split(source: str) -> str | None:
-    """The split to score on, if the dataset has one."""
-    for split in HELD_OUT_SPLITS:
-        with suppress(InputError):  # where the source itself is at fault, reading it says so
+def held_out_split(source: str, trained: str | None = None) -> str | None:
+    """The split to score on, if the dataset has one. `test_sft` goes with `train_sft`."""
+    variant = (trained or "").partition("_")[2]
+    for split in (*(f"{kind}_{variant}" for kind in HELD_OUT_SPLITS if variant), *HELD_OUT_SPLITS):
+        with suppress(NoSuchSplit):
             data_files(source, split=split)
             return split
     return None
 
 
-def _all_rows(settings: DataSettings) -> _Rows:
-    if settings.rows is not None:
-        yield from _given(settings.rows, "train", "data")
-    elif settings.source:
-        yield from _stored(settings.source, "train", settings.split)
-    if settings.eval_rows is not None:
-        yield from _given(settings.eval_rows, "validation", "eval_data")
-    elif settings.eval_path:
-        yield from _stored(settings.eval_path, "validation", held_out_split(settings.eval_path))
+def source_digest(settings: DataSettings) -> str | None:
+    """Of the bytes that the rows are read from."""
+    return _digest(settings, _files(settings))
 
 
-def _stored(source: str, split: Split, stored_split: str | None) -> _Rows:
-    for row in read_rows(source, split=stored_split):
-        if row.fields is None:
-            raise InputError(f"{row.place}: {row.problem}")
-        yield split, row.place, row.fields
+def _digest(settings: DataSettings, files: dict[Split, list[Path]]) -> str | None:
+    if settings.rows is not None or settings.eval_rows is not None:
+        return None
+    digest = hashlib.sha256()
+    for split, paths in files.items():
+        for path in paths:
+            with path.open("rb") as file:
+                digest.update(split.encode() + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _files(settings: DataSettings) -> dict[Split, list[Path]]:
+    files: dict[Split, list[Path]] = {"train": [], "validation": []}
+    if settings.source and settings.rows is None:
+        files["train"] = data_files(settings.source, split=settings.split)
+    if settings.eval_path and settings.eval_rows is None:
+        split = held_out_split(settings.eval_path, settings.split)
+        files["validation"] = data_files(settings.eval_path, split=split)
+    return files
+
+
+def _all_rows(settings: DataSettings, files: dict[Split, list[Path]]) -> _Rows:
+    given = (settings.rows, "data"), (settings.eval_rows, "eval_data")
+    for (split, paths), (rows, name) in zip(files.items(), given, strict=True):
+        if rows is not None:
+            yield from _given(rows, split, name)
+        for row in chain.from_iterable(map(read_file, paths)):
+            if row.fields is None:
+                raise InputError(f"{row.place}: {row.problem}")
+            yield split, row.place, row.fields
 
 
 def _given(rows: Iterable[Any], split: Split, name: str) -> _Rows:
@@ -135,31 +183,27 @@ def _given(rows: Iterable[Any], split: Split, name: str) -> _Rows:
         yield split, f"{name}[{number}]", fields
 
 
-def _renamed(fields: Mapping[str, Any], renames: Mapping[Column, str]) -> dict[str, Any]:
-    """Known columns in any letter case, and JSON's own types throughout. NaN is a missing value."""
-    text = json.dumps(dict(fields), default=_as_json)
-    plain = json.loads(text, parse_constant=lambda _: None)
-    row = {_spelling(name): value for name, value in plain.items()}
-    if len(row) < len(plain):
-        raise ValueError(f"two of the columns {', '.join(plain)} differ only in spelling; drop one")
-    folded = {name.strip().lower(): value for name, value in plain.items()}
-    for ours, theirs in renames.items():
-        if theirs.strip().lower() not in folded:
-            raise ValueError(f"data.columns: there is no {theirs!r}; {suggest(theirs, plain)}")
-        row[ours] = plain.get(theirs, folded[theirs.strip().lower()])
-    return row
-
-
-def _spelling(name: str) -> str:
-    low = name.strip().lower()
-    return low if low in get_args(Column) or low in USUAL_PROMPTS else name.strip()
+def _plain(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON's own types throughout. NaN is a missing value."""
+    return _DECODER.decode(_ENCODER.encode(dict(fields)))
 
 
 def _as_json(value: Any) -> Any:
+    if type(value).__name__ in ("NAType", "NaTType"):  # of pandas, which is not imported
+        return None
+    if isinstance(value, datetime):  # Arrow's JSON reader takes "2024-05-01" for one
+        return str(value).removesuffix(" 00:00:00")
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
+_ENCODER = json.JSONEncoder(default=_as_json)
+_DECODER = json.JSONDecoder(parse_constant=lambda _: None)
+
+
 def _gsm8k(row: dict[str, Any]) -> dict[str, Any]:
+    row = {name.strip().lower(): cell for name, cell in row.items()}
     worked, marker, number = str(row.get("answer")).rpartition("####")
     if not (marker and row.get("question")):
         raise ValueError("a GSM8K row has a question, and an answer that ends in #### and a number")

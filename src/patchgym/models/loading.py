@@ -76,6 +76,16 @@ def load_tokenizer(settings: ModelSettings) -> Any:
     return fetch(source, load)
 
 
+def load_stop_ids(settings: ModelSettings) -> list[int]:
+    """The tokens at which transformers stops this model."""
+    source = locate_model(settings)
+    for place in (*([ModelLocation(str(source.adapter))] if source.adapter else ()), source):
+        with suppress(InputError):  # it has no generation config
+            found = fetch(place, transformers.GenerationConfig.from_pretrained).eos_token_id
+            return [found] if isinstance(found, int) else found or []
+    return []
+
+
 def copy_side_files(settings: ModelSettings, folder: Path) -> None:
     """Copy the checkpoint's settings for generation and for other kinds of input."""
     others = ("preprocessor", "video_preprocessor", "processor") if is_multimodal(settings) else ()

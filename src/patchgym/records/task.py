@@ -52,6 +52,8 @@ class Task(Record):
     """The prompt of a `prompt` task."""
     columns: dict[str, Any] = {}
     """The other fields of its row, for reward functions."""
+    template_arguments: dict[str, Any] = {}
+    """What its row hands to the chat template, such as `tools` or `enable_thinking`."""
     secrets: tuple[str, ...] = Field(default=(), exclude=True, repr=False)
     """Made for one episode, and never stored."""
 

@@ -23,6 +23,7 @@ from patchgym.agents.attempts import SpendsAttempts
 from patchgym.agents.demonstration import demonstration
 from patchgym.agents.model import Budgets
 from patchgym.chat.messages import user
+from patchgym.chat.rows import RowMessages
 from patchgym.chat.template import Chat
 from patchgym.concurrency import cores, map_bounded
 from patchgym.errors import FaultError, faults_as
@@ -303,7 +304,8 @@ class Runner:
 
 async def answer_once(task: Task, sandbox: Sandbox, model: Model) -> str:
     """The agent of plain prompts. It never touches the sandbox."""
-    return (await model.chat(task.messages or [user(task.brief)])).text
+    messages = RowMessages(task.messages or [user(task.brief)], task.template_arguments)
+    return (await model.chat(messages, tools=task.template_arguments.get("tools", ()))).text
 
 
 def _scrubbed(outcome: Outcome, secrets: Sequence[str]) -> Outcome:

@@ -57,10 +57,14 @@ def needs_model(agent: Choice) -> bool:
     return getattr(plugins.find("agent", agent.name), "needs_model", True)
 
 
-def load_chat(model: ModelSettings, settings: ChatSettings) -> Chat:
-    from patchgym.models.loading import load_tokenizer  # imports torch
+def load_chat(model: ModelSettings, settings: ChatSettings, *, for_text: bool = False) -> Chat:
+    """`for_text` says that the data may be whole texts, which need no template."""
+    from patchgym.models.loading import load_stop_ids, load_tokenizer  # imports torch
 
-    return Chat(load_tokenizer(model), settings)
+    chat = Chat(load_tokenizer(model), settings, load_stop_ids(model))
+    if not for_text:
+        chat.require_template()
+    return chat
 
 
 @asynccontextmanager

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from patchgym.chat.history import training_calls
+from patchgym.chat.rows import RowWriter
 from patchgym.chat.template import Chat
 from patchgym.concurrency import map_bounded
 from patchgym.data.columns import Takes
@@ -73,40 +74,47 @@ class Demonstrations:
 
 def example_of(task: Task, takes: Takes, chat: Chat, max_length: int) -> list[Any]:
     """A completion's rows, or those of a pair's chosen and rejected side. Empty if unusable."""
-    if takes == "completions":
-        rows = [_cut(row, max_length) for row in _sft_rows(task, chat)]
+    return fitted(sides_of(task, takes, RowWriter(chat, task.template_arguments)), max_length)
+
+
+def sides_of(task: Task, takes: Takes, writer: RowWriter) -> list[list[Row]]:
+    """Of any length: one side for a completion, and two for a pair."""
+    columns = task.columns
+    if takes == "pairs":
+        return [
+            _rows(task, task.messages, columns[side], writer) for side in ("chosen", "rejected")
+        ]
+    if "text" in columns:
+        return [[_whole(writer.text(columns["text"]))]]
+    if "completion" in columns:
+        return [_rows(task, task.messages, columns["completion"], writer)]
+    return [_rows(task, (), task.messages, writer)]
+
+
+def fitted(sides: list[list[Row]], max_length: int) -> list[Any]:
+    if len(sides) == 1:
+        rows = [_cut(row, max_length) for row in sides[0]]
         return [row for row in rows if row.positions]
-    sides = [_answer_rows(task, task.columns[side], chat) for side in ("chosen", "rejected")]
     # A cut answer may have lost the very part that made it better or worse.
     fits = all(side and max(len(row.tokens) for row in side) <= max_length for side in sides)
     return sides if fits else []
 
 
-def _sft_rows(task: Task, chat: Chat) -> list[Row]:
-    if "text" in task.columns:
-        return [_text_row(task.columns["text"], chat)]
-    if "completion" in task.columns:
-        return _answer_rows(task, task.columns["completion"], chat)
-    calls = training_calls(chat, task.messages, task.columns.get("tools", ()))
-    return [Row.of(call) for call in calls]
-
-
-def _answer_rows(task: Task, answer: list[Message], chat: Chat) -> list[Row]:
+def _rows(
+    task: Task, prompt: Sequence[Message], answer: Sequence[Message], writer: RowWriter
+) -> list[Row]:
     if not task.messages and len(answer) == 1:  # a whole text, with no prompt apart
-        return [_text_row(answer[0]["content"], chat)]
-    calls = training_calls(chat, [*task.messages, *answer], task.columns.get("tools", ()))
-    in_prompt = sum(message["role"] == "assistant" for message in task.messages)
-    return [Row.of(call) for call in calls[in_prompt:]]
+        return [_whole(writer.text(answer[0]["content"]))]
+    if "tools" not in task.columns:
+        return list(map(Row.of, writer.calls(prompt, answer)))
+    # An agent's episode is trained behind the prompts that the agent would be given.
+    replies = [message for message in answer if message["role"] == "assistant"]
+    calls = training_calls(writer.chat, [*prompt, *answer], task.columns["tools"])
+    pairs = zip(replies, calls[len(calls) - len(replies) :], strict=True)
+    return [Row.of(call) for reply, call in pairs if reply.get("weight", 1)]
 
 
-def _text_row(text: str, chat: Chat) -> Row:
-    tokenizer = chat.tokenizer
-    ids = tuple(tokenizer.encode(text, add_special_tokens=False))
-    # Text that opens with a control token has been through a chat template, and means them all.
-    if ids[:1] == chat.plain_ids(text)[:1]:
-        start = [token for token in tokenizer.encode("") if token == tokenizer.bos_token_id]
-        body = chat.plain_ids(text.removesuffix(tokenizer.eos_token))
-        ids = (*start, *body, tokenizer.eos_token_id)
+def _whole(ids: tuple[int, ...]) -> Row:
     return Row(ids, tuple(range(1, len(ids))))
 
 

@@ -1,33 +1,23 @@
 """The tasks of a run: its tasks file, or its data written as one."""
 
 import logging
-import time
-from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from patchgym.chat.template import Chat
 from patchgym.config.recipe import Recipe
-from patchgym.data.columns import Takes
-from patchgym.data.tasks import read_tasks
+from patchgym.data.tasks import source_digest
 from patchgym.errors import InputError
-from patchgym.records import Task
-from patchgym.rewards.scoring import check_columns
-from patchgym.stopping import stop_if_signalled
+from patchgym.runs.folder import RunFolder
 from patchgym.tasks.selection import Selection, only_for_sft
-from patchgym.tasks.store import TaskFile, write_tasks
-from patchgym.training.batches import example_of
+from patchgym.tasks.store import TaskFile
+from patchgym.training.rows import write_rows
 
 log = logging.getLogger(__name__)
 
-_REPORT_EVERY_S = 5.0
-
-_Rows = Iterator[tuple[str, Task]]
-
 
 def open_tasks(recipe: Recipe, chat: Chat, scratch: Path) -> TaskFile:
-    tasks = TaskFile(recipe.tasks.path) if recipe.tasks.path else _from_data(recipe, chat, scratch)
+    path = recipe.tasks.path
+    tasks = TaskFile(path) if path else write_rows(recipe, chat, scratch / "tasks.jsonl")
     source = recipe.tasks.path or recipe.data.source
     _check_examples(recipe, tasks)
     for split in ("train", recipe.eval.split):
@@ -60,62 +50,19 @@ def _check_examples(recipe: Recipe, tasks: TaskFile) -> None:
             )
 
 
-def _from_data(recipe: Recipe, chat: Chat, scratch: Path) -> TaskFile:
-    path, source = scratch / "tasks.jsonl", recipe.data.source
-    dropped: Counter[str] = Counter()
-    origins: set[str] = set()
-
-    def manifest() -> dict[str, Any]:
-        return {"source": source, "dropped": dict(dropped), "source_tasks": sorted(origins)}
-
-    rows = _with_progress(read_tasks(recipe.data, recipe.build_algorithm().takes, origins), source)
-    kept = write_tasks(path, _usable(rows, recipe, chat, dropped), manifest)
-    counts = "; ".join(f"{count} {reason}" for reason, count in dropped.items())
-    if not dropped and not kept:
-        raise InputError(f"{source} has no rows")
-    if not kept:
-        raise InputError(f"{source} has no usable row: {counts}. Raise max_length, or mend them")
-    if dropped:
-        total = dropped.total()
-        log.warning("%s: dropped %d of %d rows: %s", source, total, total + kept, counts)
-    return TaskFile(path)
-
-
-def _with_progress(rows: _Rows, source: str | None) -> _Rows:
-    reported = time.monotonic()
-    for count, row in enumerate(rows, 1):
-        stop_if_signalled()
-        if time.monotonic() - reported >= _REPORT_EVERY_S:
-            log.info("reading %s: %s rows so far", source, f"{count:,}")
-            reported = time.monotonic()
-        yield row
-
-
-def _usable(rows: _Rows, recipe: Recipe, chat: Chat, dropped: Counter[str]) -> Iterator[Task]:
-    checked, takes = set(), recipe.build_algorithm().takes
-    for place, task in rows:
-        try:
-            reason = _unusable(task, takes, recipe, chat)
-            if (names := tuple(task.columns)) not in checked:
-                check_columns(recipe.rewards, task)
-                checked.add(names)
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from None
-        if reason:
-            dropped[reason] += 1
-        else:
-            yield task
-
-
-def _unusable(task: Task, takes: Takes, recipe: Recipe, chat: Chat) -> str | None:
-    limit = recipe.data.max_length
-    if takes == "rollouts":
-        limit = min(limit, recipe.budgets.context)
-        fits = len(chat.render(task.messages)) < limit
-        return None if fits else f"with a prompt of {limit} tokens or more"
-    sides = example_of(task, takes, chat, limit)
-    if takes == "completions":
-        return None if sides else f"with no assistant token within the first {limit}"
-    if not sides:
-        return f"with an answer that is missing or ends beyond {limit} tokens"
-    return "with two equal answers" if sides[0] == sides[1] else None
+def stored_tasks(recipe: Recipe, folder: RunFolder | None) -> TaskFile | None:
+    """The run's own copy, if that serves a resume."""
+    if not (folder and folder.tasks_path.exists()):
+        return None
+    if recipe.tasks.path:
+        return None if Path(recipe.tasks.path).exists() else TaskFile(folder.tasks_path)
+    tasks = TaskFile(folder.tasks_path)
+    if "source_digest" not in tasks.manifest:
+        log.warning(
+            "%s began under a release that read data otherwise, so it goes on with its own copy "
+            "of the rows, whatever %s holds now",
+            *(folder.path, recipe.data.source),
+        )
+        return tasks
+    digest = tasks.manifest["source_digest"]
+    return tasks if digest and digest == source_digest(recipe.data) else None

@@ -25,8 +25,9 @@ from patchgym.tasks.store import TaskFile
 from patchgym.training import checkpoints
 from patchgym.training import resume as resuming
 from patchgym.training.display import summary
-from patchgym.training.inputs import open_tasks
+from patchgym.training.inputs import open_tasks, stored_tasks
 from patchgym.training.loop import Loop
+from patchgym.training.rows import describe_rows
 from patchgym.training.run import Run, TrainResult
 from patchgym.training.weight_sync import WeightSync
 
@@ -63,14 +64,16 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
         model = apply_hardware(recipe.model, recipe.deterministic)
         recipe = recipe.model_copy(update={"model": model})
 
-        chat = load_chat(recipe.model, recipe.chat)
+        chat = load_chat(recipe.model, recipe.chat, for_text=not recipe.has_episodes)
         until_stored = stack.enter_context(ExitStack())
         scratch = until_stored.enter_context(scratch_folder())
-        tasks = _stored_tasks(recipe, folder) or open_tasks(recipe, chat, scratch)
+        tasks = stored_tasks(recipe, folder) or open_tasks(recipe, chat, scratch)
         if not folder:
             _refuse_other_tasks(out / "tasks.jsonl", tasks)
         hint, steps = recipe.hint_on(tasks), recipe.steps_on(tasks)
         _announce(recipe, out, steps, hint)
+        if recipe.data.source:
+            log.info("%s", describe_rows(recipe, chat, tasks))
         facts: dict[str, Any] = {
             "algorithm": recipe.algorithm,
             "model": recipe.model.name,
@@ -160,14 +163,6 @@ def _remedy_for(error: Exception) -> str | None:
         )
     if isinstance(error, FaultError) and error.stage == "sampler":
         return "Check that the sampler runs and can be reached, then add --resume"
-    return None
-
-
-def _stored_tasks(recipe: Recipe, folder: RunFolder | None) -> TaskFile | None:
-    """The run's own copy serves a resume when the original is gone."""
-    original = recipe.tasks.path
-    if folder and original and not Path(original).exists() and folder.tasks_path.exists():
-        return TaskFile(folder.tasks_path)
     return None
 
 
