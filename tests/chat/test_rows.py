@@ -63,6 +63,7 @@ def written(chat, messages, arguments):
         prompt, whole = write(messages[:-1], add_generation_prompt=True), write(messages)
         if whole.startswith(prompt):
             return prompt, whole.removeprefix(prompt)
+    return None
 
 
 @pytest.mark.parametrize(

@@ -88,6 +88,17 @@ class Chat:
         theirs = [stop for stop in stop_ids if stop in controls.values()]
         self.stop_ids = tuple(dict.fromkeys([*ours, *theirs]))
 
+    def as_saved(self) -> dict[str, Any]:
+        """What a saved model needs beside its tokenizer, to be prompted and stopped as here."""
+        template = self.template
+        if self.settings.thinking is not None and "enable_thinking" in template:
+            thinking = str(self.settings.thinking).lower()
+            template = (
+                f"{{% set enable_thinking = enable_thinking | default({thinking}) %}}{template}"
+            )
+        own = template == self.tokenizer.chat_template
+        return {"template": None if own else template, "stop_ids": list(self.stop_ids)}
+
     def require_template(self) -> None:
         if not self.template:
             raise InputError(

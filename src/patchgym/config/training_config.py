@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, model_
 from patchgym.config.recipe import Recipe, algorithm_named
 from patchgym.errors import InputError
 from patchgym.models.locating import saved_adapter
+from patchgym.models.settings import in_a_list
 from patchgym.overrides import apply_overrides
 from patchgym.settings import Settings, explain
 
@@ -73,7 +74,7 @@ class TrainingConfig(Settings):
     """The adapter's output is scaled by alpha / rank."""
     lora_dropout: Annotated[float | None, "model.lora.dropout"] = Field(None, ge=0, lt=1)
     """Unset, it is 0.05 for `sft` and `reward`, and 0 for the others, which refuse any other."""
-    lora_target_modules: Annotated[list[str] | None, "model.lora.targets"] = Field(
+    lora_target_modules: Annotated[list[str] | None, "model.lora.targets", in_a_list] = Field(
         ["q_proj", "v_proj"], min_length=1
     )
     """The layers to adapt, with their equivalents in the family. None is attention and MLP."""

@@ -2,9 +2,11 @@
 
 import json
 import math
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -16,13 +18,20 @@ from patchgym.models.families import Family, text_name
 from patchgym.models.files import loading, save_tensors
 from patchgym.models.linear import Linear
 from patchgym.models.locating import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelLocation
-from patchgym.models.settings import LoraSettings
+from patchgym.models.settings import ALL_LINEAR, LoraSettings
 from patchgym.models.shards import assign, local, local_rows
 from patchgym.records import derive_seed
 from patchgym.settings import suggest
 
 _PREFIX = "base_model.model."
-_VARIANTS = ("use_dora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens")
+# peft's options that leave W + BA as it is. It keeps adding others, so those are all refused.
+_HARMLESS = re.compile(
+    r"peft_\w+|task_type|auto_mapping|base_model_name_or_path|revision|inference_mode|r|lora_alpha"
+    r"|lora_dropout|use_rslora|(target|exclude)_modules|layers_\w+|fan_in_fan_out|bias|eva_config"
+    r"|init_lora_weights|megatron_core|qalora_group_size|runtime_config|ensure_weight_tying"
+)
+# Others, such as PiSSA and OLoRA, also change the base model's weights.
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,8 @@ def new_adapter(model: nn.Module, family: Family, settings: LoraSettings) -> Ada
 
     chosen = set() if settings.targets else matching(*family.lora_targets) or set(names)
     for target in settings.targets or ():
-        found = matching(target, *family.lora_equivalents.get(target, ()))
+        found = set(names) if target == ALL_LINEAR else set()
+        found |= matching(target, *family.lora_equivalents.get(target, ()))
         if not found:
             remedy = suggest(target, {name.rpartition(".")[2] for name in names})
             raise InputError(f"model.lora.targets: no linear layer is named {target!r}; {remedy}")
@@ -107,7 +117,12 @@ def read_adapter(folder: Path, model: nn.Module) -> Adapter:
             for key, tensor in load_file(folder / ADAPTER_WEIGHTS).items()
         }
     remedy = "Check its base model, or merge it with peft's merge_and_unload and name the result"
-    if variant := next((option for option in _VARIANTS if config.get(option)), None):
+    variants = [
+        option for option, value in config.items() if value and not _HARMLESS.fullmatch(option)
+    ]
+    if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
+        variants.insert(0, f"init_lora_weights = {start}")
+    if variant := ", ".join(variants):
         raise InputError(f"{folder}: only plain LoRA is supported, not {variant}. {remedy}")
     shapes: dict[str, tuple[int, ...]] = {}
     layers = {n: layer for n, layer in linear_layers(model).items() if f"{n}.lora_A" in weights}
@@ -118,9 +133,19 @@ def read_adapter(folder: Path, model: nn.Module) -> Adapter:
     if found != shapes or not found:
         what, _ = min(found.items() ^ shapes.items(), default=("an empty adapter", ()))
         raise InputError(f"{folder}: {what} does not fit the model. {remedy}")
+    if skipped := next((name for name in layers if not _is_target(name, config)), None):
+        raise InputError(f"{folder}: {skipped} is not among its target_modules. {remedy}")
     if config.get("use_rslora"):
         alpha *= math.sqrt(rank)
     return Adapter(rank, alpha, tuple(sorted(layers)), weights)
+
+
+def _is_target(layer: str, config: Mapping[str, Any]) -> bool:
+    """peft ignores the weights of other layers. It reads a pattern itself, and that is trusted."""
+    targets = config.get("target_modules")
+    return not isinstance(targets, list) or any(
+        layer.endswith(text_name(target).rpartition("model.")[2]) for target in targets
+    )
 
 
 def write_adapter(folder: Path, adapter: Adapter, model: nn.Module, source: ModelLocation) -> None:

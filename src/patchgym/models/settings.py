@@ -1,10 +1,14 @@
 """Which model to run, and on what. Free of torch, so that a recipe is checked at once."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from patchgym.settings import Settings
+
+ALL_LINEAR = "all-linear"
+# peft takes this one name without a list around it.
+in_a_list = BeforeValidator(lambda targets: [targets] if targets == ALL_LINEAR else targets)
 
 
 class LoraSettings(Settings):
@@ -16,8 +20,8 @@ class LoraSettings(Settings):
     """The adapter's output is scaled by alpha / rank."""
     dropout: float = Field(0.0, ge=0, lt=1)
     """Dropout on the adapter's input, in supervised training only."""
-    targets: tuple[str, ...] | None = Field(None, min_length=1)
-    """Names of the linear layers to adapt. By default, the family's choice."""
+    targets: Annotated[tuple[str, ...] | None, in_a_list] = Field(None, min_length=1)
+    """Names of the linear layers to adapt, or `all-linear`. By default, the family's choice."""
 
 
 class ModelSettings(Settings):

@@ -81,6 +81,7 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
             "tasks_digest": tasks.digest,
             "source_tasks": tasks.manifest.get("source_tasks", []),
             "hint": hint,
+            "chat": chat.as_saved(),
         }
         if folder:
             resuming.refuse_changes(folder, facts)
@@ -127,7 +128,7 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
         except (asyncio.CancelledError, Exception) as error:
             run.stop(error)
             raise
-        run.finish()
+        run.finish(facts["chat"])
         if recipe.is_rl and state.step and state.policy_version == bool(state.warm_steps):
             log.warning(
                 "no step of RL changed the weights. Where all rewards of a group are equal, "

@@ -13,6 +13,7 @@ from patchgym.config.recipe import Recipe
 from patchgym.errors import InputError, describe
 from patchgym.files import noted_on, remove_whole, replacing, writing
 from patchgym.learner.learner import Learner
+from patchgym.models.saving import save_chat
 from patchgym.records import Outcome, Task, derive_seed
 from patchgym.rollout.groups import Group, reward_mismatches, rollout_metrics
 from patchgym.runs.folder import RunFolder, file_digests
@@ -103,8 +104,8 @@ class Run:
             if self.learner.digest() != self.state.policy_digest:
                 raise InputError(f"{saved} does not load to the policy that it saved; delete it")
             checkpoints.set_aside_later(self.folder, saved)
-            environments = facts.get("environments", {})
-            self.folder.event("resumed", step=self.state.step, environments=environments)
+            now = {"environments": facts.get("environments", {}), "chat": facts.get("chat")}
+            self.folder.event("resumed", step=self.state.step, **now)
         record_changes(self.folder, self.recipe, self.state.step)
         # The model of an earlier end would pass for that of the steps to come.
         remove_whole([self.folder.model_path], self.folder.path / _MODEL_DRAFT)
@@ -233,11 +234,12 @@ class Run:
         kept = self._saved.step
         log.info("stopped; %s is kept up to step %d, for --resume", self.folder.path, kept)
 
-    def finish(self) -> None:
+    def finish(self, chat: dict[str, Any]) -> None:
         self.checkpoint()
         final = self.folder.model_path
         with writing(final), replacing(final, _MODEL_DRAFT) as draft:
             self.learner.export(draft)
+            save_chat(draft, **chat)
         self.folder.event(
             "finished",
             steps=self.state.step,

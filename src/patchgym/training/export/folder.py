@@ -14,9 +14,10 @@ from patchgym.evaluation.recipes import EXPORTED_TABLES
 from patchgym.files import replacing, writing
 from patchgym.learner.learner import Learner
 from patchgym.learner.settings import LearnerSettings
-from patchgym.models.loading import load_tokenizer
 from patchgym.models.locating import ModelLocation, locate_model
+from patchgym.models.saving import save_chat
 from patchgym.models.settings import ModelSettings
+from patchgym.rollout.setup import load_chat
 from patchgym.runs.folder import RunFolder
 from patchgym.training import checkpoints
 from patchgym.training.export import hub
@@ -59,6 +60,8 @@ def export_run(
             shutil.copytree(folder.model_path, draft, copy_function=shutil.copyfile)
         else:
             _learner_of(folder, recipe, saved).export(draft, merge=merge)
+            if starts := [event for event in folder.events() if event.get("chat")]:
+                save_chat(draft, **starts[-1]["chat"])
         restore_base_files(draft, base)
         chat = _chat_of(draft, recipe)
         if gguf:
@@ -96,7 +99,7 @@ def _tables(recipe: Recipe) -> dict[str, Any]:
 def _chat_of(export: Path, recipe: Recipe) -> Chat | None:
     settings = recipe.chat.model_copy(update={"template": None})
     try:
-        return Chat(load_tokenizer(ModelSettings(name=str(export))), settings)
+        return load_chat(ModelSettings(name=str(export)), settings)
     except InputError as error:
         log.warning("the export does not give its prompt format: %s", error)
         return None
