@@ -1,7 +1,9 @@
 import asyncio
+import json
 import random
 from contextlib import asynccontextmanager
 
+import numpy as np
 import pytest
 from support.chaos import repairs
 from support.sample_repo import sample_tasks
@@ -305,6 +307,17 @@ async def test_an_episode_without_a_trusted_finish_is_refused(change, why):
         jobs, [*good, last.model_copy(update={"episode": episode} | change)], 0, group_advantages
     )
     assert group.rewards == [1, 1, None] and why in group.refusals[2]
+
+
+async def test_a_plugins_advantages_become_plain_floats_and_never_reach_a_refused_episode():
+    def careless(rewards):
+        return np.array([reward or -1 for reward in rewards], np.float32)
+
+    jobs = group_jobs(TASK, "g", 2, 0)
+    async with runner_of() as runner:
+        good, last = await runner.run(jobs, actor_of())
+    group = Group.of(jobs, [good, last.model_copy(update={"released": False})], 0, careless)
+    assert json.dumps(group.advantages) == "[1.0, null]"
 
 
 async def test_rewards_see_a_whole_group_with_its_columns_and_are_weighted():

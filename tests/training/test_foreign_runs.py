@@ -10,6 +10,7 @@ from support.tiny_models import tiny_settings
 from support.training import prompt_recipe
 
 from patchgym import InputError, load_recipe, train_recipe
+from patchgym.config.recipe import Recipe
 from patchgym.evaluation.baseline import run_baseline
 from patchgym.evaluation.gate import gate_run
 from patchgym.evaluation.recipes import stored_tables
@@ -27,6 +28,7 @@ PLUGIN = """
 from pathlib import Path
 from patchgym.models.families import LLAMA as family
 from support.training import LetterGrader, letters, talker
+from patchgym.sandbox.docker import Docker
 Path(__file__).with_name("ran").touch()
 """
 
@@ -69,6 +71,13 @@ async def test_no_reader_imports_a_plugin_of_the_stored_recipe(tmp_path, model, 
     settings = BaselineSettings.check(table | {"limit": 1, "rewards": [{"name": "length"}]}, "test")
     summary = await run_baseline(TaskFile(run / "tasks.jsonl"), settings, tmp_path / "eval")
     assert summary["graded"] == 1
+
+
+def test_a_stored_sandbox_with_options_is_not_imported(tmp_path, ran):
+    (tmp_path / "plugin.py").write_text(PLUGIN)
+    sandbox = {"name": f"{tmp_path}/plugin.py:Docker", "image": "any"}
+    with RunWriter.create(tmp_path / "run", {"sandbox": sandbox}) as folder:
+        assert Recipe.stored_in(folder).sandbox.options == {"image": "any"}
 
 
 @pytest.mark.parametrize(

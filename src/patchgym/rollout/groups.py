@@ -75,7 +75,10 @@ class Group:
             outcome.grade.reward if outcome.grade and not refused else None
             for outcome, refused in zip(outcomes, refusals, strict=True)
         ]
-        return cls(jobs[0].task, list(outcomes), refusals, rewards, list(advantages(rewards)))
+        # Whatever a plugin gives: a fault is never trained on, and a tensor cannot be logged.
+        pairs = zip(rewards, advantages(rewards), strict=True)
+        own = [None if reward is None or each is None else float(each) for reward, each in pairs]
+        return cls(jobs[0].task, list(outcomes), refusals, rewards, own)
 
     @property
     def mixed(self) -> bool:

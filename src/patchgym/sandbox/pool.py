@@ -44,8 +44,11 @@ class SandboxSettings(Choice):
 
     @model_validator(mode="after")
     def _check_provider_keys(self) -> Self:
-        """A mistyped key may have been meant for this table or for the provider's."""
-        if self.options:
+        """A mistyped key may have been meant for this table or for the provider's.
+
+        A plugin's keys are checked when it is built: reading a stored recipe must load no code.
+        """
+        if self.options and self.name.lower() in plugins.BUILT_IN["sandbox"]:
             provider = getattr(plugins.find("sandbox", self.name), "Settings", Settings)
             known = {*type(self).model_fields, *provider.model_fields}
             for key in self.options:
