@@ -22,9 +22,11 @@ from patchgym.tasks.splits import split_of
 log = logging.getLogger(__name__)
 
 # A release that changes more of a file's functions than both of these rewrites or modernises it.
-FEW_FUNCTIONS, SWEEP = 4, 0.15
+FEW_FUNCTIONS, SWEEP = 4, 0.5
 
 _PACKAGE = re.compile(r"(?i)pypi:\s*([a-z0-9][\w.-]*)\s*(?:==\s*(\S+)\s*)?")
+_OLD_STYLE = re.compile(r"""["']\s*%[\s(]|\.format\(|super\(\w|\bsix\.|\.iter(items|keys|values)""")
+_TYPING = re.compile(r"(?m)\bcast\(|^\s*[\w.]+: [^=\n]+ = ")
 _WORD = re.compile(r"[A-Za-z_]\w*")
 
 
@@ -63,6 +65,8 @@ def _between(
             skipped[found] += 1
         elif _follows_other_changes(changed):
             skipped["part_of_more"] += 1
+        elif _modernises(changed):
+            skipped["new_style"] += 1
         else:
             yield found.model_copy(update={"split": split_of(found, settings)})
 
@@ -85,6 +89,15 @@ def _follows_other_changes(changed: Changed) -> bool:
     old, new = (_words(side.code_of(function).values()) for side, function in sides)
     old_rest, new_rest = (_words(side.code_around(function)) for side, function in sides)
     return bool((new - old) & (new_rest - old_rest) or (old - new) & (old_rest - new_rest))
+
+
+def _modernises(changed: Changed) -> bool:
+    old, new = (
+        "\n".join(side.code_of(side.functions[changed.name]).values())
+        for side in (changed.before, changed.after)
+    )
+    fewer_old = len(_OLD_STYLE.findall(new)) < len(_OLD_STYLE.findall(old))
+    return fewer_old or len(_TYPING.findall(new)) != len(_TYPING.findall(old))
 
 
 def _words(lines: Iterable[str]) -> set[str]:
