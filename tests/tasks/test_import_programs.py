@@ -170,7 +170,7 @@ async def test_every_real_humanevalpack_row_is_imported(imported, shared_data, n
     [
         ("python", (38, 119)),
         pytest.param("js", (114, 162), marks=NODE),
-        pytest.param("go", (0, 38, 65), marks=GO),
+        pytest.param("go", (0, 38, 91), marks=GO),
     ],
 )
 async def test_the_awkward_real_rows_are_valid(imported, bench, shared_data, name, numbers):

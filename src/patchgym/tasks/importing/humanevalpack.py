@@ -141,7 +141,7 @@ var assert assertions
 
 func (assertions) New(t *testing.T) assertions { return assertions{t} }
 
-func (a assertions) Equal(expected, actual interface{}) {
+func (a assertions) Equal(expected, actual interface{}, _ ...interface{}) {
 	a.t.Helper()
 	if !reflect.DeepEqual(expected, actual) {
 		a.t.Errorf("expected %#v, got %#v", expected, actual)
