@@ -108,10 +108,13 @@ def read_tasks(
         seen[key] = count = seen.get(key, 0) + 1
         if key < settings.eval_fraction * 2**63:
             split = "validation"
-        question = key, hash(str(columns.get("chosen")))  # new answers make a new pair
+        # New answers make a new pair.
+        question = hash((key, str(columns["chosen"]))) if takes == "pairs" else key
         if split == "train":
             trained.add(question)
-            findings.origins.update(cells[n] for n in _ORIGINS if isinstance(cells.get(n), str))
+            for name in _ORIGINS:
+                if isinstance(cells.get(name), str):
+                    findings.origins.add(cells[name])
         else:
             leaked += question in trained
         task = Task(

@@ -11,6 +11,9 @@ from patchgym.records.grading import TestPlan
 Hint = Literal["none", "file", "function", "line"]
 Split = Literal["train", "validation", "test"]
 
+# Shared, as pydantic would copy a default for each of a dataset's rows.
+_NO_ENVIRONMENT, _NO_TESTS = Environment(), TestPlan()
+
 
 class Location(Record):
     """Where the bug is. Lines count from 1 in the buggy file, and ranges include both ends."""
@@ -35,24 +38,24 @@ class Task(Record):
     location: Location | None = None
     bug_kind: str = ""
 
-    environment: Environment = Environment()
-    files: dict[str, Blob] = {}
+    environment: Environment = Field(default_factory=lambda: _NO_ENVIRONMENT)
+    files: dict[str, Blob] = Field(default_factory=dict)
     """Laid over the environment's tree to make the clean one. Tiny programs so share a build."""
     bug: Blob = b""
     """The diff from the clean tree to the buggy one. Empty where the tree holds the bug."""
     fix: Blob = b""
     """The trusted diff that repairs the buggy tree."""
-    setup: dict[str, Blob] = {}
+    setup: dict[str, Blob] = Field(default_factory=dict)
     """Files that set a flag task's scene."""
-    solution: dict[str, Blob] = {}
+    solution: dict[str, Blob] = Field(default_factory=dict)
     """`solve.sh` and its files, where the trusted solution is a script and not a diff."""
-    tests: TestPlan = TestPlan()
+    tests: TestPlan = Field(default_factory=lambda: _NO_TESTS)
 
     messages: tuple[Message, ...] = ()
     """The prompt of a `prompt` task."""
-    columns: dict[str, Any] = {}
+    columns: dict[str, Any] = Field(default_factory=dict)
     """The other fields of its row, for reward functions."""
-    template_arguments: dict[str, Any] = {}
+    template_arguments: dict[str, Any] = Field(default_factory=dict)
     """What its row hands to the chat template, such as `tools` or `enable_thinking`."""
     secrets: tuple[str, ...] = Field(default=(), exclude=True, repr=False)
     """Made for one episode, and never stored."""

@@ -5,6 +5,7 @@ opening reads only the few fields at the front of each line; an edited file is c
 """
 
 import codecs
+import copy
 import hashlib
 import json
 import logging
@@ -136,6 +137,13 @@ class TaskFile(Sequence[Task]):
         """Where the tasks came from, as their writer recorded it."""
         manifest = self._header.get("manifest")
         return manifest if isinstance(manifest, dict) else {}
+
+    def as_copied_to(self, path: Path) -> "TaskFile":
+        """The same tasks in a copy of this file, which is not read again."""
+        moved = copy.copy(self)
+        with path.open("rb") as file:
+            moved.path, moved._absolute, moved._stamp = path, path.absolute(), _stamp(file.fileno())
+        return moved
 
     def get(self, task_id: str) -> Task:
         if task_id not in self._positions:
