@@ -1,4 +1,4 @@
-"""How a model writes its thinking and its tool calls.
+"""How a model writes its tool calls.
 
 transformers' response parser does the reading. The patterns are ours, because the usual ones
 strip the indentation of an XML argument, and run a call that was cut off.
@@ -38,14 +38,6 @@ def dialect_of(template: str) -> Dialect:
     if OPEN in template and "<function=" in template:
         return "xml"
     return "json" if re.search(rf'{OPEN}.{{0,8}}\{{\\?"name', template, re.DOTALL) else "plain"
-
-
-def split_thinking(text: str) -> tuple[str, str]:
-    """Thinking and the rest. Thinking that never ends leaves no rest, so a draft is never run."""
-    if not text.lstrip().startswith("<think>"):
-        return "", text
-    thinking, _, rest = text.lstrip().removeprefix("<think>").partition("</think>")
-    return thinking.strip(), rest.lstrip("\n")
 
 
 def split_calls(

@@ -98,6 +98,14 @@ def text_of(content: Any) -> str:
     return "\n".join(part["text"] for part in content)
 
 
+def split_thinking(text: str) -> tuple[str, str]:
+    """Thinking and the rest. Thinking that never ends leaves no rest, so a draft is never run."""
+    if not text.lstrip().startswith("<think>"):
+        return "", text
+    thinking, _, rest = text.lstrip().removeprefix("<think>").partition("</think>")
+    return thinking.strip(), rest.lstrip("\n")
+
+
 def arguments_of(function: dict[str, Any]) -> dict[str, Any]:
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):

@@ -12,7 +12,7 @@ from jinja2 import TemplateError
 
 from patchgym.chat import dialects
 from patchgym.chat.codec import Codec, unescape
-from patchgym.chat.messages import assistant, normalise, reply_message, user
+from patchgym.chat.messages import assistant, normalise, reply_message, split_thinking, user
 from patchgym.errors import InputError
 from patchgym.records import Call, Ids, Message, Reply, Sample, Tool, ToolCall
 from patchgym.settings import Settings
@@ -177,7 +177,7 @@ class Chat:
         if message["role"] != "assistant":
             return self.codec.escape(message)
         if self._thinks and "reasoning_content" not in message:
-            thinking, rest = dialects.split_thinking(message["content"])
+            thinking, rest = split_thinking(message["content"])
             message = message | {"reasoning_content": thinking, "content": rest}
         # A call that could not be read stays in the content, with the tags that the model wrote.
         content = self.codec.escape(message["content"], keep=dialects.CALL_TAGS)
@@ -225,7 +225,7 @@ class Chat:
         if prompt.messages and prompt.messages[-1]["role"] == "assistant":  # the row began it
             reply = reply.rpartition(self.end_of_turn)[2].rpartition("</think>")[2]
             reply = "<think>" * ("<think>" in reply)
-        return dialects.split_thinking("<think>" * reply.endswith("<think>") + text)
+        return split_thinking("<think>" * reply.endswith("<think>") + text)
 
     def without_stop(self, ids: Sequence[int]) -> tuple[int, ...]:
         return tuple(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
@@ -233,7 +233,7 @@ class Chat:
     def completion(self, prompt: Prompt, reply: Message) -> tuple[int, ...]:
         """The ids that a model would sample to give this reply, with the stop token."""
         [reply] = normalise([reply])
-        answer = dialects.split_thinking(reply["content"])[1]
+        answer = split_thinking(reply["content"])[1]
         # Where the prompt has closed the thinking already, the reply goes without its own.
         for form in (reply, reply | {"reasoning_content": "", "content": answer}):
             whole = self.text([*prompt.messages, form], prompt.tools, reply=False)

@@ -13,8 +13,7 @@ from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
 from patchgym import plugins
-from patchgym.chat.dialects import split_thinking
-from patchgym.chat.messages import assistant
+from patchgym.chat.messages import assistant, split_thinking
 from patchgym.errors import FaultError, InputError, PatchgymError, describe
 from patchgym.records import Episode, Grade, Task
 from patchgym.rewards.conventions import Reading, Text, Vocabulary
