@@ -40,6 +40,7 @@ def test_a_recipe_as_people_save_it(tmp_path, saved):
         ("train.steps=-1", r"train\.steps: .*greater than or equal to 0"),
         ("optimizer.learning_rate=nan", "finite"),
         ("agent.name=tools", "did you mean 'tool'"),
+        ("agent.name=search", "calls no model"),
         ("sandbox.tl_s=5", "tl_s"),
         ("sampling.top_p=0.9", "ratio would be biased"),
         ("model.lora.dropout=0.1", "would bias"),

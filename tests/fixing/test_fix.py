@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from support.endpoints import serving
+from support.other_languages import GO, javascript, needs_go, needs_node
 from support.sample_repo import FILES, MODULE, PRICES, TESTS, write_files
 
 BUGGY = PRICES.replace("price == 0", "price != 0")
@@ -68,6 +69,24 @@ def test_two_bugs_are_fixed_together_or_chosen_by_their_tests(tmp_path):
     assert fix(shop(tmp_path, two), "--apply", "--test", "test_is_free").returncode == 0
     assert (tmp_path / MODULE).read_text() == PRICES.replace("amount += ", "amount -= ")
     assert "matches no test" in fix(tmp_path, "--test", "test_fre").stderr
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "files",
+    [
+        pytest.param(GO, marks=needs_go, id="go"),
+        *(
+            pytest.param(javascript(runner), marks=needs_node, id=runner)
+            for runner in ("node", "mocha", "jest", "vitest")
+        ),
+    ],
+)
+def test_it_fixes_each_language(tmp_path, files):
+    write_files(tmp_path, {path: text.replace("+=", "-=") for path, text in files.items()})
+    done = fix(tmp_path, "--apply", "--attempts", "8")
+    assert done.returncode == 0, done.stderr
+    assert {path: (tmp_path / path).read_text() for path in files} == files
 
 
 @pytest.mark.full

@@ -20,7 +20,7 @@ from patchgym.models.settings import ModelSettings
 from patchgym.overrides import Overrides, apply_overrides
 from patchgym.plugins import Choice
 from patchgym.records import Hint, Split
-from patchgym.rollout.setup import EpisodeSettings, SamplerChoice
+from patchgym.rollout.setup import EpisodeSettings, SamplerChoice, needs_model
 from patchgym.runs.folder import RunFolder
 from patchgym.runs.sinks import LoggingSettings
 from patchgym.settings import Settings, plain_key, suggest
@@ -243,6 +243,11 @@ class Recipe(EpisodeSettings):
         for kind, choice in named:
             if choice:
                 plugins.settings_of(kind, choice)
+        if not needs_model(self.agent):
+            raise InputError(
+                f"agent.name: {self.agent.name} calls no model, so nothing can be trained through "
+                f"it. Train the agent repair, and score this one with eval --agent"
+            )
         if self.model.family:
             plugins.find("family", self.model.family)
         sampler = plugins.settings_of("sampler", self.sampler)
