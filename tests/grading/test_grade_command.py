@@ -32,10 +32,11 @@ def test_a_patch_is_graded_with_every_status(grade, shop, tmp_path):
 
 
 def test_a_recipe_gives_the_sandbox_and_flags_win_over_it(grade, shop, tmp_path):
-    (tmp_path / "r.toml").write_text('[Sandbox]\nname = "docker"\nimage = "x"')
+    recipe = f'[Sandbox]\nname = "docker"\nhosts = ["unix://{tmp_path}/none.sock"]'
+    (tmp_path / "r.toml").write_text(recipe)
     arguments, fix = ("total", "-", "--recipe", "r.toml"), shop["total"].fix
     status, error = grade(*arguments, stdin=fix)
-    assert status == 2 and "the docker sandbox cannot see" in error
+    assert status == 3 and "docker" in error.lower()
     status, result = grade(*arguments, "--set", "sandbox.name=bubblewrap", stdin=fix)
     assert (status, result["reward"]) == (0, 1)
 

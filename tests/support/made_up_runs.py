@@ -78,7 +78,8 @@ def training_run(path, steps=3, groups=((1, 0, 0, None), (0, 0, 0, 0)), **episod
 
 def evaluation(path, rewards, *, recipe=None, per_cluster=1, finished=True, **started):
     """`rewards` holds each task's samples."""
-    facts = {"model": "tiny", "hint": "line", "runs": [], "origins": [], "trained_on": []}
+    facts = {"model": "tiny", "agent": "editor", "hint": "line"}
+    facts |= {"runs": [], "origins": [], "trained_on": []}
     environment = started.pop("environment", "built-once")
     with RunWriter.create(path, recipe or {"samples": len(rewards[0])}, "eval") as run:
         run.event("started", **{"tasks_digest": None, **facts, **started})

@@ -222,9 +222,12 @@ class Runner:
 
     def staged(self, task: Task) -> AbstractAsyncContextManager[tuple[Task, Sandbox]]:
         """Where the agent stands, with the folders that its program needs."""
+        mounts = getattr(self.agent, "mounts", {})
+        if task.kind == "unvalidated":
+            return self.bench.example(task, mounts)
         if getattr(self.agent, "runs_tests", False):
             task = task.with_own_tests()
-        return self.bench.staged(task, getattr(self.agent, "mounts", {}))
+        return self.bench.staged(task, mounts)
 
     async def _act(self, play: _Play, sandbox: Sandbox, model: RecordedModel) -> str | None:
         agent = answer_once if play.task.kind == "prompt" else self.agent
@@ -278,8 +281,7 @@ class Runner:
         """The calls of an episode that applies the gold patch, or none if the agent cannot."""
 
         async def once() -> list[Call]:
-            mounts = getattr(self.agent, "mounts", {})
-            async with self.bench.shown(task, mounts) as (staged, sandbox):
+            async with self.staged(task) as (staged, sandbox):
                 return await demonstration(self.agent, staged, sandbox, chat, self.budgets)
 
         faults: list[FaultError] = []

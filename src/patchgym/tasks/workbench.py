@@ -83,14 +83,10 @@ class Workbench:
             yield staged, sandbox
 
     @asynccontextmanager
-    async def shown(
+    async def example(
         self, task: Task, mounts: Mapping[str, Path] = {}
     ) -> AsyncIterator[tuple[Task, Sandbox]]:
-        """As `staged`, for a demonstration. An example gets its buggy files and nothing else."""
-        if task.kind != "unvalidated":
-            async with self.staged(task, mounts) as staged:
-                yield staged
-            return
+        """As `staged`, for an unvalidated example, which gets its buggy files and nothing else."""
         files = await in_thread(buggy_files, task)
         spec = SandboxSpec(task.environment.workdir, None, mounts=mounts)
         async with self.sandboxes.lease(spec, renewed=True) as sandbox:
