@@ -4,6 +4,7 @@ The syntax tree says where things are. A bug is then a splice of the text, so no
 """
 
 import ast
+import re
 import symtable
 import warnings
 from collections import defaultdict
@@ -36,6 +37,12 @@ _KEEP_NAMES = {
     "wrong_exception", "swapped_arguments", "missing_argument", "missing_term", "missing_call",
     "extra_call",
 }  # fmt: skip
+# These keep them unless they remove or move a binding.
+_ONLY_REARRANGE = {
+    "removed_condition", "removed_assignment", "missing_guard", "swapped_branches",
+    "misplaced_statement",
+}  # fmt: skip
+_BINDING = re.compile(r"\b(as|class|def|del|except|global|import|match|nonlocal|type)\b|:=")
 
 
 def find_mutations(path: str, data: bytes) -> list[Mutation]:
@@ -149,8 +156,20 @@ class _Function:
         return Mutation(
             *(edit.kind, location, reached, self._size, *edit.span, edit.replacement),
             *(self._source.text, self._source.encoding, self._compiles, self._defines_its_names),
-            keeps_names=edit.kind in _KEEP_NAMES and not self._binds_in_expressions,
+            keeps_names=self._keeps_names(edit),
         )
+
+    def _keeps_names(self, edit: Edit) -> bool:
+        if edit.kind not in _ONLY_REARRANGE:
+            return edit.kind in _KEEP_NAMES and not self._binds_in_expressions
+        start, end = edit.span
+        assigns = any(start <= at < end for at in self._assignments)
+        return not assigns and not _BINDING.search(self._source.text, start, end)
+
+    @cached_property
+    def _assignments(self) -> list[int]:
+        names = (node for node in self.parents if isinstance(node, ast.Name))
+        return [self._source.span(name)[0] for name in names if isinstance(name.ctx, ast.Store)]
 
     # Both checks read this function alone, which is many times as fast as reading its file.
 
@@ -168,9 +187,11 @@ class _Function:
 
     def _defines_its_names(self, text: str) -> bool:
         free, unbound = _undefined(self._alone(text))
+        if not unbound and free <= _globals(self._source):
+            return True
         were_free, were_unbound = self._undefined
         new = free - were_free
-        return unbound <= were_unbound and (not new or new <= _globals(self._source))
+        return unbound <= were_unbound and new <= _globals(self._source)
 
     @cached_property
     def _undefined(self) -> tuple[set[str], set[str]]:
@@ -186,7 +207,7 @@ def _undefined(code: str) -> tuple[set[str], set[str]]:
         for each in messages
         if isinstance(each, UndefinedName | UndefinedLocal)
     }
-    own = _assigned(tree)
+    own = _assigned(tree) if names else set()
     return names - own, names & own
 
 
