@@ -71,6 +71,12 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
     },
     "algorithm": {
         "grpo": "patchgym.algorithms.grpo:Grpo",
+        "dapo": "patchgym.algorithms.dapo:Dapo",
+        "dr_grpo": "patchgym.algorithms.dr_grpo:DrGrpo",
+        "gspo": "patchgym.algorithms.gspo:Gspo",
+        "cispo": "patchgym.algorithms.cispo:Cispo",
+        "rloo": "patchgym.algorithms.rloo:Rloo",
+        "maxrl": "patchgym.algorithms.maxrl:MaxRl",
         "ppo": "patchgym.algorithms.ppo:Ppo",
         "sft": "patchgym.algorithms.sft:Sft",
         "dpo": "patchgym.algorithms.dpo:Dpo",

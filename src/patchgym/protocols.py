@@ -91,6 +91,9 @@ class Model(Protocol):
     def room(self, messages: Sequence[Message], *, tools: Sequence[Tool] = ()) -> int:
         """How many tokens of the context this prompt would leave."""
 
+    def note_unparsed(self, reply: Reply) -> None:
+        """Say that this reply held no tool call or edit that could be read. It is only counted."""
+
     @property
     def can_score(self) -> bool: ...
 

@@ -1,7 +1,7 @@
 """The base of every table of settings, and messages for the mistakes people make in them."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Self
@@ -32,6 +32,11 @@ class Settings(BaseModel):
                 if key not in known:
                     raise ValueError(f"unknown key {key!r}; {suggest(key, known)}")
         return folded
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """These values, for the keys that were not given."""
+        unset = defaults.keys() - self.model_fields_set
+        return self.model_copy(update={key: defaults[key] for key in unset})
 
     @classmethod
     def check(cls, table: object, where: str) -> Self:

@@ -13,14 +13,13 @@ from transformers import AutoModelForCausalLM
 
 from patchgym import Call, Episode
 from patchgym.algorithms.base import Policy
-from patchgym.algorithms.grpo import Grpo, GrpoSettings, grpo_terms
+from patchgym.algorithms.grpo import grpo_terms
 from patchgym.chat.messages import assistant, user
 from patchgym.chat.template import Chat
 from patchgym.config.recipe import Recipe
 from patchgym.data.tasks import read_tasks
 from patchgym.learner.learner import Learner
 from patchgym.learner.settings import LearnerSettings
-from patchgym.rewards.advantages import group_advantages
 from patchgym.training.batches import example_of
 
 PROMPTS = [[user("Hi")], [user("Two and two?")], [user("Hi"), assistant("Yes?"), user("Count.")]]
@@ -139,23 +138,36 @@ def test_reward_model(theirs, tokenizer, start):
     assert_same(learner, terms("reward", PAIRS, tokenizer), trainer, batch)
 
 
-@pytest.mark.parametrize(("loss_type", "normalization"), [("dapo", "token"), ("grpo", "episode")])
-def test_grpo(theirs, start, moved, loss_type, normalization):
-    rewards = [1.0, 0.0, 0.3, 0.0, 0.5, 0.5, 2.0, -1.0]
+REWARDS = [1.0, 0.0, 0.3, 0.0, 0.5, 0.5, 2.0, -1.0]
+_GRPO = {"beta": 0.05, "epsilon_high": 0.28, "delta": 3.0, "use_bias_correction_kl": False}
+_GSPO = {"importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "table", "options"),
+    [
+        ("grpo", {"kl": 0.05}, {"loss_type": "dapo", **_GRPO}),
+        ("grpo", {"kl": 0.05, "normalization": "episode"}, {"loss_type": "grpo", **_GRPO}),
+        ("dapo", {"entropy_bonus": 0.3}, {"epsilon_high": 0.28, "entropy_coef": 0.3}),
+        ("dr_grpo", {"normalization": 8}, {"loss_type": "dr_grpo", "scale_rewards": "none"}),
+        ("gspo", {}, {"loss_type": "grpo", **_GSPO}),
+        ("cispo", {"max_ratio": 1.2}, {"loss_type": "cispo", "epsilon_high": 1.2}),
+        ("rloo", {}, {"beta": 0.0}),
+    ],
+    ids=["grpo", "grpo by episode", "dapo with entropy", "dr_grpo", "gspo", "cispo", "rloo"],
+)
+def test_policy_gradients(theirs, start, moved, algorithm, table, options):
+    """What is one completion to TRL is an episode of two calls here."""
     trainer, prompts = theirs(
-        "GRPO",
+        "RLOO" if algorithm == "rloo" else "GRPO",
         start,
         [{"prompt": prompt} for prompt in PROMPTS[:2]],
         size=8,
-        given={"reward_funcs": lambda **columns: rewards},
+        given={"reward_funcs": lambda **columns: REWARDS},
         num_generations=4,
         num_iterations=2,
         max_completion_length=8,
-        loss_type=loss_type,
-        beta=0.05,
-        epsilon_high=0.28,
-        delta=3.0,
-        use_bias_correction_kl=False,
+        **options,
     )
     trainer.current_gradient_accumulation_steps = 1
     batch = trainer._generate_and_score_completions(prompts)
@@ -165,21 +177,23 @@ def test_grpo(theirs, start, moved, loss_type, normalization):
         ids = torch.cat([batch["prompt_ids"], batch["completion_ids"]], 1)
         mask = torch.cat([batch["prompt_mask"], batch["completion_mask"]], 1)
         old = trainer._get_per_token_logps_and_entropies(trainer.model, ids, mask, 8)[0]
-    batch["old_per_token_logps"] = old
+    batch["old_per_token_logps"], batch["old_logps"] = old, (old * batch["completion_mask"]).sum(1)
     trainer.model.load_state_dict(load_file(moved / "model.safetensors"))
 
     episodes = []
-    for row, sampled in enumerate(batch["completion_mask"].bool()):
-        call = Call(
-            prompt_ids=batch["prompt_ids"][row][batch["prompt_mask"][row].bool()].tolist(),
-            sampled_ids=batch["completion_ids"][row][sampled].tolist(),
-            logprobs=old[row][sampled].tolist(),
+    for row, kept in enumerate(batch["completion_mask"].bool()):
+        prompt = batch["prompt_ids"][row][batch["prompt_mask"][row].bool()].tolist()
+        sampled, logprobs = batch["completion_ids"][row][kept].tolist(), old[row][kept].tolist()
+        calls = (
+            Call(prompt_ids=prompt, sampled_ids=sampled[:2], logprobs=logprobs[:2]),
+            Call(prompt_ids=prompt + sampled[:2], sampled_ids=sampled[2:], logprobs=logprobs[2:]),
         )
-        episodes.append(Episode(id=str(row), task_id="t", calls=(call,)))
-    advantages = group_advantages(rewards[:4]) + group_advantages(rewards[4:])
-    settings, score = Grpo(GrpoSettings(kl=0.05, normalization=normalization)), ours(start).score
+        episodes.append(Episode(id=str(row), task_id="t", calls=calls))
+    tables = {"algorithm": algorithm, algorithm: table, "train": {"batch_size": 2, "group_size": 4}}
+    built, score = Recipe.check(tables, "test").build_algorithm(), ours(start).score
+    advantages = built.advantages(REWARDS[:4]) + built.advantages(REWARDS[4:])
     made = grpo_terms(
-        list(zip(episodes, advantages, strict=True)), settings, reference=score, old=score
+        list(zip(episodes, advantages, strict=True)), built, reference=score, old=score
     )
     values = assert_same(ours(moved), made, trainer, batch)
-    assert 0 < values["clip_share"] < 1 and values["kl"] > 1e-3
+    assert 0 < values["clip_share"] < 1 and values.get("kl", 1) > 1e-3

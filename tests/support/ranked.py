@@ -8,18 +8,22 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
 import torch
 
+from patchgym import Call, Episode
+from patchgym.algorithms.grpo import grpo_terms
+from patchgym.config.recipe import Recipe
 from patchgym.distributed import ranks
 from patchgym.errors import PatchgymError
 from patchgym.learner.learner import Learner
 from patchgym.learner.settings import LearnerSettings, OptimizerSettings
 from patchgym.learner.terms import Row
 from patchgym.models.settings import LoraSettings
-from patchgym.models.shards import local
+from patchgym.models.shards import local, whole
 from support.plain import Wavy, random_rows, wavy_terms
 from support.tiny_models import tiny_settings
 
@@ -103,6 +107,32 @@ def exercise(learner, folder, resume_from=None):
     report["resumed_next_digest"] = learner.digest()
     report["resumed_scores"] = learner.score(ROWS)
     return report
+
+
+def policy_gradients(model, algorithms):
+    """Of each algorithm's second update, with an entropy bonus, on episodes of two calls."""
+    episodes = []
+    for n in range(3):
+        calls = [
+            Call(prompt_ids=(n, *range(start, 60)), sampled_ids=(7, n, 9), logprobs=(-5.5,) * 3)
+            for start in (0, 1)
+        ]
+        episodes.append((Episode(id=str(n), task_id="t", calls=calls), n - 0.7))
+    found = []
+    with ranks.open_learner(model, LearnerSettings(micro_batch_tokens=100), seed=0) as learner:
+        for name in algorithms:
+            tables = {"algorithm": name, name: {"entropy_bonus": 0.1}}
+            old = partial(learner.score, temperature=1.001)
+            learner.backward(
+                grpo_terms(episodes, Recipe.check(tables, "").build_algorithm(), old=old)
+            )
+            found.append(learner._crew.call(whole_gradients)[0])
+            learner.discard()
+    return found
+
+
+def whole_gradients(worker):
+    return {name: whole(weight.grad).clone() for name, weight in worker.trained.items()}
 
 
 def exercise_all(cases, replicate):

@@ -7,9 +7,15 @@ from pathlib import Path
 
 import tomli_w
 
+from patchgym.chat.template import ChatSettings
 from patchgym.overrides import apply_overrides
-from patchgym.records import Grade, Submission
+from patchgym.records import Grade, Sample, Submission
+from patchgym.rollout.setup import load_chat
 from patchgym.runs.folder import RunFolder
+from patchgym.settings import Settings
+from patchgym.stopping import run_to_end
+from patchgym.tasks.store import write_tasks
+from support.sample_repo import sample_tasks
 
 
 def share_of_letters(text):
@@ -45,6 +51,46 @@ class LetterGrader:
         async with fresh() as sandbox:
             echoed = await sandbox.exec(["cat"], stdin=submission.text.encode())
         return Grade(reward=share_of_letters(echoed.stdout.decode()), reason="scored")
+
+
+class Puppet:
+    """A sampler whose replies do not depend on the weights: one of `replies` under the first key
+    that the prompt holds, by the seed. So a test can choose each task's pass rate."""
+
+    class Settings(Settings):
+        replies: dict[str, list[str]]
+
+    def __init__(self, settings, model):
+        self.replies, self.version = settings.replies, 0
+        self.chat = load_chat(model, ChatSettings())
+
+    async def sample(self, request):
+        prompt = self.chat.decode(request.prompt_ids)
+        replies = next((each for key, each in self.replies.items() if key in prompt), ["?"])
+        whole = (*self.chat.encode(replies[request.seed % len(replies)]), self.chat.stop_ids[0])
+        ids = whole[: request.max_tokens]
+        return Sample(ids, (-5.0,) * len(ids), "stop" if ids == whole else "length", self.version)
+
+    async def publish(self, weights, version):
+        self.version = version
+
+    async def start(self):
+        pass
+
+    forget = pause = close = start
+
+
+def puppet(replies):
+    """The changes to a recipe that make it sample from `Puppet`."""
+    sampler = {"name": f"{__file__}:Puppet", "replies": replies}
+    return {"sampler": sampler, "train.max_logprob_gap": 100, "sampling.max_tokens": 64}
+
+
+def repair_recipe(folder, model, replies, changes=None):
+    """The editor on the sample tasks, graded by their tests, with the model's part scripted."""
+    write_tasks(folder / "tasks.jsonl", run_to_end(sample_tasks(folder / "shop")))
+    table = {"tasks.path": str(folder / "tasks.jsonl"), "agent.name": "editor", "train.steps": 1}
+    return _write(folder, model, table | puppet(replies) | (changes or {}))
 
 
 def prompt_recipe(folder, model, changes=None):

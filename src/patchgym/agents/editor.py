@@ -40,6 +40,8 @@ class Editor:
         path = _path(task)
         page = _Page.of(task, await sandbox.read(path))
         reply = await model.chat(self._prompt(task, page))
+        if page.read(reply.text)[0] is None:
+            model.note_unparsed(reply)
         await sandbox.write(path, page.edited(reply.text))
 
     async def attempt(self, task: Task, sandbox: Sandbox, model: Model, attempts: Attempts) -> None:
@@ -156,13 +158,17 @@ class _Page:
         margin = self.margin if margin is None else margin
         return "\n".join(self.text(number).removeprefix(margin) for number in numbers)
 
+    def read(self, answer: str) -> tuple[range | None, list[str]]:
+        """The lines that the answer replaces, if it can be placed, and the new ones."""
+        new = _unfenced(answer)
+        if self.marked is not None:
+            return self.marked, new
+        span = self._find([line[1:].strip() for line in new if line.startswith("-")])
+        return span, [line[1:].removeprefix(" ") for line in new if line.startswith("+")]
+
     def edited(self, answer: str) -> bytes:
         """The file with the answer applied. An answer that cannot be placed changes nothing."""
-        new = _unfenced(answer)
-        span = self.marked
-        if span is None:
-            span = self._find([line[1:].strip() for line in new if line.startswith("-")])
-            new = [line[1:].removeprefix(" ") for line in new if line.startswith("+")]
+        span, new = self.read(answer)
         if span is None:
             return b"".join(self.lines)
         # An indented answer is written as the function was shown; any other, as the wrong line.

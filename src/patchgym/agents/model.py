@@ -52,6 +52,12 @@ class Ledger:
     ) -> list[tuple[float, ...]]:
         return [() for _ in replies]
 
+    def note_unparsed(self, reply: Reply) -> None:
+        for number, call in reversed(list(enumerate(self.calls))):
+            if call.turn[-1] == reply.message:
+                self.calls[number] = call.model_copy(update={"unparsed": True})
+                return
+
     @contextmanager
     def _call(self, room: int, max_tokens: int | None) -> Iterator[tuple[int, int, int]]:
         """Reserve a call, and give its number, its seed and how many tokens it may sample."""

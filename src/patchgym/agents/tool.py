@@ -50,6 +50,7 @@ class ToolAgent:
             reply = await model.chat(transcript.messages(), tools=TOOLS)
             turn = [reply.message]
             if not reply.tool_calls:
+                model.note_unparsed(reply)
                 turn.append(user(reply.malformed or "Call a tool. If you are done, call submit."))
             for call in reply.tool_calls:
                 try:

@@ -1,6 +1,6 @@
 """What the training loop asks of an algorithm."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -26,7 +26,10 @@ class TrainSettings(base.Settings):
     group_size: int = Field(8, ge=1)
     """Episodes for each task."""
     advantage_scale: Scale = "std"
-    """Whether GRPO divides a group's centred rewards by their standard deviation."""
+    """What divides a group's centred rewards: `std`, `none`, their `mean` size as in MaxRL, or
+    `leave_one_out`, which compares each with the others as in RLOO."""
+    cut_off_penalty: float = Field(0.0, ge=0)
+    """Taken from the reward of an episode in which a reply ran into its token limit."""
     refills: int = Field(0, ge=0)
     """Dynamic sampling, as in DAPO: how often a step draws new tasks in place of flat groups."""
     updates: int = Field(1, ge=1)
@@ -67,10 +70,14 @@ class Algorithm:
     """The metrics that mean something outside a run, if not all do."""
     gate: ClassVar[tuple[Condition, ...]] = ()
     """What `gate` wants to see, beside changed weights."""
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """Where they differ from those of the `Settings` that it inherits."""
+    train_defaults: ClassVar[Mapping[str, Any]] = {}
+    """The same for the recipe's `[train]`."""
 
     def __init__(self, settings: Any = None, train: TrainSettings | None = None) -> None:
-        self.settings: Any = settings or self.Settings()
-        self.train = train or TrainSettings()
+        self.settings: Any = (settings or self.Settings()).with_defaults(self.defaults)
+        self.train = (train or TrainSettings()).with_defaults(self.train_defaults)
 
     def terms(self, examples: Sequence[Any], policy: Policy) -> list[Term]:
         raise TypeError(f"the algorithm {type(self).__name__} needs a method `terms`")

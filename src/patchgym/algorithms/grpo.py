@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from itertools import compress
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from patchgym.algorithms.base import Algorithm, Policy, Score
+from patchgym.evaluation.gate import Condition
 from patchgym.learner.terms import Outputs, Row, Term
-from patchgym.records import Episode
+from patchgym.records import Call, Episode
 from patchgym.rewards.advantages import Scale
 from patchgym.rollout.groups import Group
 from patchgym.settings import Settings
@@ -18,35 +21,47 @@ from patchgym.settings import Settings
 if TYPE_CHECKING:
     from torch import Tensor
 
+log = logging.getLogger(__name__)
+
 _MAX_LOG_RATIO = 20.0  # far beyond any clip; an infinite ratio would turn a zero gradient into NaN
 
 
-class GrpoSettings(Settings):
-    clip_low: float = Field(0.2, gt=0, le=1)
-    """A token is not pushed further down once its ratio is below 1 minus this."""
-    clip_high: float = Field(0.28, gt=0)
-    """A token is not pushed further up once its ratio is above 1 plus this: DAPO's clip-higher."""
-    dual_clip: float = Field(3.0, gt=1)
-    """A token with a negative advantage gives no gradient once its ratio is above this."""
+class LossSettings(Settings):
     kl: float = Field(0.0, ge=0)
     """The weight of the KL penalty towards the policy that RL started from."""
     importance_cap: float = Field(2.0, ge=0)
     """Truncated importance sampling: the cap on trainer over sampler probability. 0 is off."""
-    normalization: Literal["token", "episode"] = "token"
-    """What weighs the same in the loss: each sampled token of the step, or each episode."""
+    normalization: Literal["token", "episode"] | PositiveInt = "token"
+    """What weighs the same in the loss: each sampled `token` of the step, or each `episode`. A
+    number divides each episode's sum, whatever its length, as in Dr. GRPO."""
+    entropy_bonus: float = Field(0.0, ge=0)
+    """The weight of the mean entropy at the sampled tokens, which is taken from the loss."""
+    mask_cut_off: bool = False
+    """Leave an episode with a cut-off reply out of the loss. It still counts in the baseline."""
+
+
+class GrpoSettings(LossSettings):
+    clip_low: float = Field(0.2, gt=0, le=1)
+    """A token is not pushed further down once its ratio is below 1 minus this."""
+    clip_high: float = Field(0.28, gt=0)
+    """A token is not pushed further up once its ratio is above 1 plus this: DAPO's clip-higher."""
+    dual_clip: float | None = Field(3.0, gt=1)
+    """A token with a negative advantage gives no gradient once its ratio is above this."""
 
 
 class Grpo(Algorithm):
     """For a variant, override `advantages` or `policy_loss`."""
 
-    Settings: ClassVar[type[GrpoSettings]] = GrpoSettings
+    Settings: ClassVar[type[LossSettings]] = GrpoSettings
     table = "grpo"
     takes = "rollouts"
-    gate = ("success", "mixed_groups", "advantages")
+    gate: ClassVar[tuple[Condition, ...]] = ("success", "mixed_groups", "advantages")
+    whole_episodes: ClassVar[bool] = False
+    """Whether a ratio spans the episode, so that `policy_loss` must see all its calls at once."""
 
     def policy_loss(self, logprobs: Tensor, old: Tensor, advantage: float) -> tuple[Tensor, Tensor]:
         """For each sampled token of a call: its loss, and whether it was clipped."""
-        settings, ratio = self.settings, _ratio(logprobs - old)
+        settings, ratio = self.settings, ratio_of(logprobs - old)
         if advantage > 0:
             clipped = ratio.clamp(max=1 + settings.clip_high)
         else:
@@ -54,20 +69,30 @@ class Grpo(Algorithm):
         return -advantage * clipped, clipped != ratio
 
     def terms(self, examples: Sequence[Group], policy: Policy) -> list[Term]:
-        episodes = [pair for group in examples for pair in group.episodes_with(group.advantages)]
+        episodes = [pair for group in examples for pair in self._trained(group)]
         old = policy.score if self.train.updates > 1 else None
         return grpo_terms(
             episodes, self, reference=policy.reference, old=old, version=policy.version
         )
 
+    def learns_from(self, group: Group) -> bool:
+        return any(advantage for _, advantage in self._trained(group))
+
+    def _trained(self, group: Group) -> list[tuple[Episode, float]]:
+        episodes, masks = group.episodes_with(group.advantages), self.settings.mask_cut_off
+        return [(episode, each) for episode, each in episodes if not (masks and episode.cut_off)]
+
     def check(self) -> None:
-        if self.train.group_size < 2:
+        if self.train.group_size < 2 and "mixed_groups" in self.gate:
             raise ValueError("train.group_size: GRPO compares episodes, so set it to 2 or more")
         if self.train.max_staleness and not self.settings.importance_cap:
             raise ValueError(
                 f"{self.table}.importance_cap: 0 turns off the correction for older calls, which "
                 "train.max_staleness needs; remove one"
             )
+        scale = self.train.advantage_scale
+        if scale != self.train_defaults.get("advantage_scale", scale):
+            log.warning("train.advantage_scale = %r replaces %s's advantages", scale, self.table)
 
     @property
     def needs_reference(self) -> bool:
@@ -80,9 +105,9 @@ class Grpo(Algorithm):
 
 @dataclass(frozen=True)
 class GrpoTerm:
-    """One call."""
+    """One call, or all of an episode. The log-probs run through its rows."""
 
-    rows: tuple[Row]
+    rows: tuple[Row, ...]
     grpo: Grpo
     advantage: float
     weight: float
@@ -97,8 +122,14 @@ class GrpoTerm:
     """The trainer's before its first update on this batch. None: that is now."""
     reference: tuple[float, ...] | None
 
+    @property
+    def needs_entropy(self) -> bool:
+        return self.grpo.settings.entropy_bonus > 0
+
     def loss(self, outputs: Sequence[Outputs]) -> tuple[Tensor, dict[str, Tensor]]:
-        settings, logprobs = self.grpo.settings, outputs[0].logprobs
+        import torch
+
+        settings, logprobs = self.grpo.settings, torch.cat([each.logprobs for each in outputs])
         old = logprobs.detach() if self.old is None else logprobs.new_tensor(self.old)
         losses, clipped = self.grpo.policy_loss(logprobs, old, self.advantage)
 
@@ -112,10 +143,17 @@ class GrpoTerm:
             metrics["capped_share"] = (gap.exp() > settings.importance_cap).sum() * self.share
         if self.reference is not None:
             drift = logprobs.new_tensor(self.reference) - logprobs
-            kl = _ratio(drift) - drift - 1
+            kl = ratio_of(drift) - drift - 1
             losses = losses + settings.kl * kl
             metrics["kl"] = kl.sum() * self.share
-        return losses.sum() * self.weight, metrics
+        entropy = sum(each.entropy.sum() for each in outputs if each.entropy is not None)
+        return losses.sum() * self.weight - settings.entropy_bonus * entropy * self.share, metrics
+
+
+class _Span(NamedTuple):
+    calls: list[Call]
+    advantage: float
+    weight: float
 
 
 def grpo_terms(
@@ -131,45 +169,58 @@ def grpo_terms(
     `reference` scores rows under the reference policy, and is called only for a KL penalty.
     `old` scores them under the current one; give it if the terms serve more than one update.
     With `version`, the log-prob gap covers only the calls that this version sampled.
-    An episode without advantage counts in the denominator, but costs nothing unless there is KL.
+    An episode without advantage counts in the denominator, but costs nothing unless there is KL
+    or an entropy bonus.
     """
-    settings = grpo.settings
-    if settings.kl and reference is None:
+    if grpo.settings.kl and reference is None:
         raise ValueError("a KL penalty needs the reference policy's log-probs")
-    lengths = [sum(len(call.sampled_ids) for call in episode.calls) for episode, _ in episodes]
-    by_token, tokens = settings.normalization == "token", sum(lengths)
-    calls = [
-        (call, advantage, 1 / (tokens if by_token else len(episodes) * length))
-        for (episode, advantage), length in zip(episodes, lengths, strict=True)
-        for call in episode.calls
-        if call.sampled_ids and (advantage or settings.kl)
-    ]
-    rows = [Row.of(call) for call, _, _ in calls]
-    fresh = [version in (None, call.policy_version) for call, _, _ in calls]
-    trained = sum(len(row.positions) for row in rows)
-    measured = sum(len(row.positions) * counts for row, counts in zip(rows, fresh, strict=True))
-    olds, references = _scored(old, rows), _scored(reference if settings.kl else None, rows)
+    # In a first update every ratio is 1, and so an episode need not fit in one micro-batch.
+    spans = _spans(episodes, grpo, whole=grpo.whole_episodes and old is not None)
+    rows = [tuple(map(Row.of, span.calls)) for span in spans]
+    sampled = [tuple(each for call in span.calls for each in call.logprobs) for span in spans]
+    fresh = [all(version in (None, call.policy_version) for call in span.calls) for span in spans]
+    counts = [sum(len(row.positions) for row in own) for own in rows]
+    trained, measured = sum(counts), sum(compress(counts, fresh))
+    olds, references = _scored(old, rows), _scored(reference if grpo.settings.kl else None, rows)
     return [
         GrpoTerm(
-            rows=(rows[index],),
+            rows=rows[index],
             grpo=grpo,
-            advantage=advantage,
-            weight=weight,
+            advantage=span.advantage,
+            weight=span.weight,
             share=1 / trained,
             gap_share=1 / measured if fresh[index] else 0.0,
-            sampled=call.logprobs,
+            sampled=sampled[index],
             old=olds[index],
             reference=references[index],
         )
-        for index, (call, advantage, weight) in enumerate(calls)
+        for index, span in enumerate(spans)
     ]
 
 
-def _scored(score: Score | None, rows: Sequence[Row]) -> Sequence[tuple[float, ...] | None]:
+def _spans(episodes: Sequence[tuple[Episode, float]], grpo: Grpo, whole: bool) -> list[_Span]:
+    settings, train = grpo.settings, grpo.train
+    lengths = [sum(len(call.sampled_ids) for call in episode.calls) for episode, _ in episodes]
+    spans, tokens = [], sum(lengths)
+    for (episode, advantage), length in zip(episodes, lengths, strict=True):
+        if not (length and (advantage or settings.kl or settings.entropy_bonus)):
+            continue
+        divisor = {"token": tokens, "episode": len(episodes) * length}.get(settings.normalization)
+        weight = 1 / (divisor or train.batch_size * train.group_size * settings.normalization)
+        calls = [call for call in episode.calls if call.sampled_ids]
+        together = [calls] if whole else [[call] for call in calls]
+        spans += [_Span(each, advantage, weight) for each in together]
+    return spans
+
+
+def _scored(
+    score: Score | None, spans: Sequence[Sequence[Row]]
+) -> Sequence[tuple[float, ...] | None]:
     if score is None:
-        return [None] * len(rows)
-    return [tuple(outputs.logprobs.tolist()) for outputs in score(rows)]
+        return [None] * len(spans)
+    outputs = iter(score([row for rows in spans for row in rows]))
+    return [tuple(each for _ in rows for each in next(outputs).logprobs.tolist()) for rows in spans]
 
 
-def _ratio(log_ratio: Tensor) -> Tensor:
+def ratio_of(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(max=_MAX_LOG_RATIO).exp()

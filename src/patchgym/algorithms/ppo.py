@@ -73,9 +73,9 @@ class PpoTerm:
     metrics: dict[str, float]
 
     def loss(self, outputs: Sequence[Outputs]) -> tuple[Tensor, dict[str, Tensor | float]]:
-        settings, (logprobs, values) = self.settings, outputs[0]
+        settings, (logprobs, values, _) = self.settings, outputs[0]
         old_logprobs, old_values, advantages, returns = (
-            tensor.to(values.device) for tensor in (*self.old, self.advantages, self.returns)
+            tensor.to(values.device) for tensor in (*self.old[:2], self.advantages, self.returns)
         )
         ratio = (logprobs - old_logprobs).exp()
         clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip)

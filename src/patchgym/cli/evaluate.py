@@ -79,7 +79,7 @@ def gate(
     as_json: JsonFlag = False,
 ) -> None:
     """Did a run really train? Or, of two evaluations: is the new model better?"""
-    from patchgym.evaluation.gate import gate_pair, gate_run
+    from patchgym.evaluation.gate import explain_run, gate_pair, gate_run
 
     if second is not None:
         result = gate_pair(first, second)
@@ -87,8 +87,12 @@ def gate(
         return
     checks = gate_run(first)
     passed = all(check.passed for check in checks)
-    result = {"verdict": _word(passed), "checks": [check._asdict() for check in checks]}
+    told = explain_run(first, checks)
+    result = {"verdict": _word(passed), "checks": [check._asdict() for check in checks], **told}
     lines = [f"{_word(check.passed)}  {check.name}: {check.detail}" for check in checks]
+    lines += [f"warning: {message}" for message in told["warnings"]]
+    labels = {"likely_cause": "likely cause", "held_out": "held out"}
+    lines += [f"{label}: {told[key]}" for key, label in labels.items() if told[key]]
     finish(result, "\n".join([*lines, f"verdict: {_word(passed)}"]), as_json=as_json, passed=passed)
 
 
@@ -216,6 +220,8 @@ def _summary_text(summary: dict[str, Any], out: Path) -> str:
         rows += [(f"by attempt {k}", f"{share:6.1%}") for k, share in within]
         rows += [(f"pass@{k}", f"{share:6.1%}") for k, share in summary["pass_at"].items()]
         rows.append(("mean reward", f"{summary['reward']:.3f}"))
+    if causes := [f"{count} {name.replace('_', ' ')}" for name, count in summary["causes"].items()]:
+        rows.append(("of the failures", ", ".join(causes)))
     stages = ", ".join(f"{count} at {stage}" for stage, count in summary["faults_by_stage"].items())
     tokens = f"{summary['prompt_tokens']:,} prompt and {summary['sampled_tokens']:,} sampled tokens"
     rows += [

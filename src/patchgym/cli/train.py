@@ -156,7 +156,7 @@ def export_data(
 
 
 def _report(result: "TrainResult") -> str:
-    from patchgym.training.display import describe_score
+    from patchgym.evaluation.summary import describe_score
 
     lines = []
     if result.scores:

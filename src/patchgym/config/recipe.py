@@ -103,7 +103,8 @@ class Recipe(EpisodeSettings):
     model_config = ConfigDict(extra="allow")  # an algorithm may have a table of its own
 
     algorithm: Annotated[str, _any_case] = "grpo"
-    """`grpo`, `ppo`, `sft`, `dpo`, `reward`, or a plugin."""
+    """`grpo`, `dapo`, `dr_grpo`, `gspo`, `cispo`, `rloo`, `maxrl`, `ppo`, `sft`, `dpo`, `reward`,
+    or a plugin. A table of the same name holds its [settings](algorithms.md)."""
     seed: int = 0
     """Every random choice derives from it."""
     deterministic: bool = False
@@ -178,13 +179,16 @@ class Recipe(EpisodeSettings):
 
     def _refuse_what_cannot_be_honoured(self) -> None:
         algorithm, name, rl = self.build_algorithm(), self.algorithm, self.is_rl
+        others = {algorithm_named(each).table for each in plugins.BUILT_IN["algorithm"]} - {""}
         for key in self.model_extra or ():
-            if plain_key(key) != algorithm.table:
+            if plain_key(key) not in (algorithm.table, *others):
                 known = {*type(self).model_fields, algorithm.table} - {""}
                 raise ValueError(f"unknown key {key!r}; {suggest(key, known)}")
-        for table in {"grpo", "dpo", "ppo"} - {algorithm.table}:
-            if getattr(self, table).model_dump(exclude_defaults=True):
-                log.warning("[%s] has no effect, because the algorithm is %s", table, name)
+        for key, table in self:
+            if plain_key(key) in others - {algorithm.table} and (
+                table.model_dump(exclude_defaults=True) if isinstance(table, Settings) else table
+            ):
+                log.warning("[%s] has no effect, because the algorithm is %s", key, name)
         if self.tasks.path and self.data.source:
             raise ValueError("tasks.path and data are both set; remove one")
         if not (self.data.source or (self.tasks.path and algorithm.takes != "pairs")):
@@ -225,6 +229,7 @@ class Recipe(EpisodeSettings):
         """Checked as a whole, and with every part that it names found, though not started."""
         recipe = cls.check(tables, where)
         try:
+            recipe = recipe.model_copy(update={"train": recipe.build_algorithm().train})
             recipe._refuse_what_cannot_be_honoured()
             recipe._check_plugins()
         except (ValueError, InputError) as error:

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 from patchgym.errors import InputError
+from patchgym.evaluation.diagnosis import Diagnosis, movement
 from patchgym.evaluation.statistics import paired
 from patchgym.evaluation.summary import Tally, latest, tally
 from patchgym.evaluation.verify import verify
@@ -53,6 +54,18 @@ def gate_run(path: str | Path) -> list[Check]:
         checks.append(_counted("advantages were non-zero", len(taught), len(steps), "steps"))
     name = "RL changed the policy" if conditions else "training changed the policy"
     return [*checks, _policy_changed(name, steps, taught)]
+
+
+def explain_run(path: str | Path, checks: Sequence[Check]) -> dict[str, Any]:
+    """What its checks do not say: why a run failed them, and whether the model got better."""
+    if not checks[0].passed:  # the evidence
+        return {"likely_cause": None, "held_out": None, "warnings": []}
+    diagnosis, passed = Diagnosis(run := RunFolder(path)), all(check.passed for check in checks)
+    return {
+        "likely_cause": None if passed else diagnosis.likely_cause(),
+        "held_out": movement({event["stage"]: event for event in run.events("evaluated")}),
+        "warnings": list(diagnosis.warnings.values()) if passed else [],
+    }
 
 
 def _counted(name: str, count: int, total: int, unit: str) -> Check:

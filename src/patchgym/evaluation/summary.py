@@ -1,7 +1,7 @@
 """From an evaluation's episodes to its figures. A fault is counted apart, never as a failure."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -61,6 +61,24 @@ def score_episodes(episodes: Sequence[LogRecord]) -> dict[str, Any]:
     }
 
 
+def describe_score(score: Mapping[str, Any]) -> str:
+    if "graded" not in score:
+        return ", ".join(f"{name} {value:.4f}" for name, value in score.items())
+    if not score["graded"]:
+        return f"nothing was graded ({score['faults']} faults)"
+    text = f"resolved {score['resolved']}/{score['graded']} ({score['score']:.0%})"
+    if abs(score["reward"] - score["score"]) > 1e-9:
+        text += f", mean reward {score['reward']:.3f}"
+    return text + (f", {score['faults']} faults left out" if score["faults"] else "")
+
+
+def merit(score: Mapping[str, Any]) -> tuple[float, ...] | None:
+    """Higher is better: the share resolved, then the reward; or else a lower loss."""
+    if "graded" not in score:
+        return (-score["loss"],) if "loss" in score else None
+    return (score["score"], score["reward"]) if score["graded"] else None
+
+
 def summarise(episodes: Sequence[LogRecord]) -> dict[str, Any]:
     final, tasks = latest(episodes), list(tally(episodes).values())
     faults = Counter(row["fault"] for row in final if row["fault"])
@@ -78,6 +96,7 @@ def summarise(episodes: Sequence[LogRecord]) -> dict[str, Any]:
         "by_repo": _by(tasks, lambda task: task.repo),
         "by_bug_kind": _by(tasks, lambda task: task.bug_kind),
         "reasons": dict(Counter(row["reason"] for row in final if row["reason"]).most_common()),
+        "causes": dict(Counter(row["cause"] for row in final if row.get("cause")).most_common()),
         "ended": dict(Counter(row["ended"] for row in final).most_common()),
         "prompt_tokens": sum(row["prompt_tokens"] for row in episodes),
         "sampled_tokens": sum(row["sampled_tokens"] for row in episodes),

@@ -134,7 +134,9 @@ def _episodes(run: RunFolder, trained: dict[str, LogRecord]) -> Iterator[Problem
             agrees = all(row[key] == grade[key] for key in ("reward", "reason")) and all(
                 row[key] == outcome["episode"][key] for key in ("id", "task_id")
             )
-            row["versions"] = {call["policy_version"] for call in outcome["episode"]["calls"]}
+            calls = outcome["episode"]["calls"]
+            row["versions"] = {call["policy_version"] for call in calls}
+            row["cut_off"] = any(call["finish"] == "length" for call in calls)
         except (KeyError, TypeError):
             agrees = False
         if not agrees:
@@ -144,13 +146,14 @@ def _episodes(run: RunFolder, trained: dict[str, LogRecord]) -> Iterator[Problem
 
 
 def _step(event: LogRecord, episodes: dict[str, LogRecord], found: Verification) -> Iterator[str]:
+    penalty = event.get("cut_off_penalty", 0)
     for group in event.get("groups") or ():
         rewards, advantages = group["rewards"], group["advantages"]
         for name, reward, advantage in zip(group["episodes"], rewards, advantages, strict=True):
             row = episodes.get(name)
             if row is None:
                 yield f"it trains on the episode {name}, which episodes.jsonl lacks"
-            elif not _close(reward, None if row.get("refused") else row["reward"]):
+            elif not _close(reward, _earned(row, penalty)):
                 yield f"it gives {name} the reward {reward}, but its grade is {row['reward']}"
             elif not _close(advantage, row.get("advantage", advantage)):
                 yield f"it gives {name} another advantage than that episode's own record"
@@ -160,6 +163,12 @@ def _step(event: LogRecord, episodes: dict[str, LogRecord], found: Verification)
                 yield f"the advantages of {group['task_id']} do not follow from its rewards"
         else:
             found.unchecked_groups += 1
+
+
+def _earned(row: LogRecord, penalty: float) -> float | None:
+    if row.get("refused") or row["reward"] is None:
+        return None
+    return row["reward"] - penalty * row["cut_off"]
 
 
 def _staleness(

@@ -54,7 +54,8 @@ def judge(
     if unmet and reward == "share" and targets.issuperset(unmet):
         earned = 1 - len(unmet) / len(targets)
     if not earned:
-        return refused("tests_failed", _explain(unmet, seen))
+        broken = "missing" in unmet.values() and bool(seen.broken or not seen.statuses)
+        return refused("tests_failed", _explain(unmet, seen)).model_copy(update={"broken": broken})
     if not seen.canary_failed:
         return refused("tampered", "a test that must fail did not")
     if findings := sorted(seen.findings - reference.findings):

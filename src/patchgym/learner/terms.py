@@ -49,6 +49,8 @@ class Outputs(NamedTuple):
 
     logprobs: Tensor
     values: Tensor
+    entropy: Tensor | None = None
+    """Only for a term whose `needs_entropy` is true, as its gradient costs a second projection."""
 
 
 class Term(Protocol):

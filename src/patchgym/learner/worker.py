@@ -61,7 +61,8 @@ class Worker:
             for terms in batches:
                 with self._mixed_precision():
                     rows = [row for term in terms for row in term.rows]
-                    scores, outputs, tokens = self._forward(rows, temperature)
+                    entropy = any(getattr(term, "needs_entropy", False) for term in terms)
+                    scores, outputs, tokens = self._forward(rows, temperature, entropy)
                     # Through both heads, so that every rank has a gradient for every weight.
                     loss = scores.logprobs[:0].sum() + scores.values[:0].sum()
                     remaining = iter(outputs)
@@ -73,7 +74,7 @@ class Worker:
                     (loss * (scale * self.ranks)).backward()  # FSDP2 takes the mean over ranks
                 sums["loss"] += loss.detach()
                 if terms:
-                    sums["entropy"] += scores.entropy.sum()
+                    sums["entropy"] += scores.entropy.detach().sum()
                     sums["tokens"] += tokens
         return {name: float(value) for name, value in sums.items()}
 
@@ -138,7 +139,9 @@ class Worker:
                 gathered[name] = tensor
         return gathered
 
-    def _forward(self, rows: list[Row], temperature: float) -> tuple[Scores, list[Outputs], int]:
+    def _forward(
+        self, rows: list[Row], temperature: float, entropy: bool = False
+    ) -> tuple[Scores, list[Outputs], int]:
         scored = [row for row in rows if row.positions] or [_FILLER]
         forest, sources = Forest.grow(
             [row.context for row in scored],
@@ -150,10 +153,11 @@ class Worker:
         picks = torch.from_numpy(np.stack([np.concatenate(sources), targets]))
         keys, copies = (picks[0] << 32 | picks[1]).to(self.device).unique(return_inverse=True)
         self.policy.recomputed = self._layers_to_recompute(len(forest))
-        unique = self.policy(forest, keys >> 32, keys & 0xFFFFFFFF, temperature)
+        unique = self.policy(forest, keys >> 32, keys & 0xFFFFFFFF, temperature, entropy)
         counts = [len(row.positions) for row in rows]
         scores = Scores(*(each.index_select(0, copies[: sum(counts)]) for each in unique))
-        outputs = map(Outputs, scores.logprobs.split(counts or 1), scores.values.split(counts or 1))
+        columns = [scores.logprobs, scores.values, *[scores.entropy] * entropy]
+        outputs = map(Outputs, *(each.split(counts or 1) for each in columns))
         return scores, list(outputs)[: len(rows)], len(forest)
 
     def _layers_to_recompute(self, tokens: int) -> int:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from patchgym.models.linear import project
 
@@ -25,6 +26,17 @@ def token_logprobs(
     if not torch.is_grad_enabled():
         hidden, weight = hidden.detach(), weight.detach()
     return _TokenLogprobs.apply(hidden, weight, targets, temperature)
+
+
+def token_entropy(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
+    """The same entropy with a gradient, for which each chunk is computed again."""
+
+    def entropy(rows: Tensor) -> Tensor:
+        every = ((rows @ weight.T).float() / temperature).log_softmax(1)
+        return -(every.exp() * every).sum(1)
+
+    chunks = hidden.split(chunk_rows(len(weight), weight.is_cpu))
+    return torch.cat([checkpoint(entropy, rows, use_reentrant=False) for rows in chunks])
 
 
 def _logits(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:

@@ -16,7 +16,7 @@ from patchgym.models.delta_net import tree_delta_net
 from patchgym.models.families import Family
 from patchgym.models.forest import Forest
 from patchgym.models.linear import Linear
-from patchgym.models.logprobs import token_logprobs
+from patchgym.models.logprobs import token_entropy, token_logprobs
 from patchgym.models.lora import Adapter, linear_layers
 
 Head = Literal["tokens", "scalar", "both"]
@@ -68,7 +68,12 @@ class Policy(nn.Module):
             block.forward = partial(self._run_layer, index, block.forward)
 
     def forward(
-        self, forest: Forest, sources: Tensor, targets: Tensor, temperature: float
+        self,
+        forest: Forest,
+        sources: Tensor,
+        targets: Tensor,
+        temperature: float,
+        entropy_gradient: bool = False,
     ) -> Scores:
         """Score each target as the token that follows the forest's token `sources[i]`."""
         logprobs = entropy = values = torch.zeros(len(sources), device=sources.device)
@@ -77,12 +82,15 @@ class Policy(nn.Module):
             if self.head != "scalar":
                 weight = self.lm.get_output_embeddings().weight
                 logprobs, entropy = token_logprobs(hidden, weight, targets, temperature)
+                if entropy_gradient:
+                    entropy = token_entropy(hidden, weight, temperature)
         else:
             hidden, logits = self._through_rows(forest, sources)
             if self.head != "scalar":
                 every = (logits.float() / temperature).log_softmax(-1)
                 logprobs = every[torch.arange(len(targets)), targets]
-                entropy = torch.special.entr(every.detach().exp()).sum(-1)
+                every = every if entropy_gradient else every.detach()
+                entropy = -(every.exp() * every).sum(-1)
         if head := self.value_head:
             values = F.linear(hidden.float(), head.weight.float(), head.bias.float()).sum(1)
         return Scores(logprobs, entropy, values)

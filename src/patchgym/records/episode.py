@@ -11,6 +11,7 @@ from patchgym.records.grading import Grade, Submission
 from patchgym.records.ids import Ids
 
 Finish = Literal["stop", "length"]
+CAUSES = ("cheated", "cut_off", "unparsed", "not_compiled", "out_of_budget", "unchanged")
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ class Call(Record):
     """The tools on offer, noted where a conversation starts."""
     usage: tuple[int, int] | None = None
     """Prompt and sampled token counts, where the ids themselves are unknown or withheld."""
+    unparsed: bool = False
+    """The agent could read no tool call or edit in the reply."""
 
     @property
     def token_counts(self) -> tuple[int, int]:
@@ -94,6 +97,11 @@ class Episode(Record):
     """`finished`, `crashed`, `fault`, or the budget that ran out."""
     ids_withheld: bool = False
     """The ids would spell a secret, so they are trained on but never written as JSON."""
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether some reply ran into its token limit."""
+        return any(call.finish == "length" for call in self.calls)
 
     def conversations(self) -> list[list[Message]]:
         """Each branch from its start to its end. Compaction and subagents make more than one."""
@@ -164,6 +172,23 @@ class Outcome(Record):
     """Time by phase."""
     attempts: int | None = None
     """The candidate patches that were tested, where there was a budget of them."""
+
+    @property
+    def causes(self) -> list[str]:
+        """Those of `CAUSES` that apply, the likeliest to explain a failure first."""
+        episode, grade, work = self.episode, self.grade, self.submission
+        if not (grade and work):
+            return []
+        changed = bool(work.patch or work.files or work.text)
+        applies = {
+            "cheated": grade.reason in ("tampered", "several_flags"),
+            "cut_off": episode.cut_off,
+            "unparsed": any(call.unparsed for call in episode.calls),
+            "not_compiled": changed and (grade.broken or grade.reason == "does_not_parse"),
+            "out_of_budget": episode.ended in ("calls", "tokens", "context", "time"),
+            "unchanged": not changed,
+        }
+        return [cause for cause in CAUSES if applies[cause]]
 
     @model_validator(mode="after")
     def _grade_or_fault(self) -> Self:

@@ -56,6 +56,8 @@ class Grade(Record):
     """Changed paths that did not count."""
     shaping: float = 0.0
     """The part of `reward` that reward functions added to a grader's."""
+    broken: bool = False
+    """Required tests did not run, because the code did not compile or load."""
 
     @property
     def resolved(self) -> bool:

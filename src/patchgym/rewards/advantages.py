@@ -5,7 +5,7 @@ from math import fsum
 from statistics import stdev
 from typing import Literal
 
-Scale = Literal["std", "none"]
+Scale = Literal["std", "none", "mean", "leave_one_out"]
 
 _EPSILON = 1e-4
 
@@ -22,5 +22,10 @@ def group_advantages(rewards: Sequence[float | None], scale: Scale = "std") -> l
     if min(graded) == max(graded):
         return [None if reward is None else 0.0 for reward in rewards]
     mean = fsum(graded) / len(graded)
-    spread = stdev(graded) + _EPSILON if scale == "std" else 1.0
+    spread = {
+        "std": stdev(graded) + _EPSILON,
+        "none": 1.0,
+        "mean": fsum(map(abs, graded)) / len(graded),  # a negative mean would turn them around
+        "leave_one_out": 1 - 1 / len(graded),  # which gives the reward less the others' mean
+    }[scale]
     return [None if reward is None else (reward - mean) / spread for reward in rewards]

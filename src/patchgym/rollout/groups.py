@@ -1,13 +1,14 @@
 """Several episodes of one task: which may be trained on, and how they compare."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 from patchgym.records import Call, Episode, Outcome, Task, derive_seed
+from patchgym.records.episode import CAUSES
 from patchgym.rewards.scoring import UNSCORED
 from patchgym.rollout.actors import Job
 
@@ -66,13 +67,16 @@ class Group:
         version: int,
         advantages: Advantages,
         staleness: int = 0,
+        cut_off_penalty: float = 0.0,
     ) -> "Group":
         refusals = [
             refusal(job, outcome, version, staleness)
             for job, outcome in zip(jobs, outcomes, strict=True)
         ]
         rewards = [
-            outcome.grade.reward if outcome.grade and not refused else None
+            outcome.grade.reward - cut_off_penalty * outcome.episode.cut_off
+            if outcome.grade and not refused
+            else None
             for outcome, refused in zip(outcomes, refusals, strict=True)
         ]
         # Whatever a plugin gives: a fault is never trained on, and a tensor cannot be logged.
@@ -83,6 +87,16 @@ class Group:
     @property
     def mixed(self) -> bool:
         return len(set(self.rewards) - {None}) > 1
+
+    @property
+    def trusted(self) -> list[Outcome]:
+        pairs = zip(self.outcomes, self.refusals, strict=True)
+        return [outcome for outcome, refused in pairs if not refused]
+
+    @property
+    def pass_rate(self) -> float | None:
+        passed = [outcome.grade.resolved for outcome in self.trusted if outcome.grade]
+        return fmean(passed) if passed else None
 
     def episodes_with(self, values: Sequence[float | None]) -> list[tuple[Episode, float]]:
         """Pair the episodes with their `rewards` or `advantages`, where they have one."""
@@ -115,16 +129,25 @@ def trusted_calls(groups: Sequence[Group]) -> list[Call]:
 
 
 def rollout_metrics(groups: Sequence[Group], version: int, overlaps: bool) -> dict[str, float]:
+    """Some episode must have a trusted finish."""
     outcomes = [outcome for group in groups for outcome in group.outcomes]
-    calls = [call for outcome in outcomes for call in outcome.episode.calls]
-    ages = [version - (call.policy_version or 0) for call in trusted_calls(groups)]
+    trusted = [outcome for group in groups for outcome in group.trusted]
+    causes = Counter(cause for outcome in trusted for cause in outcome.causes)
+    rates, calls = [group.pass_rate for group in groups], trusted_calls(groups)
+    ages = [version - (call.policy_version or 0) for call in calls]
     return {
         "reward": fmean(r for group in groups for r in group.rewards if r is not None),
         "groups": len(groups),
         "mixed_groups": sum(group.mixed for group in groups),
+        "all_passed_share": rates.count(1) / len(groups),
+        "all_failed_share": rates.count(0) / len(groups),
+        **{f"{cause}_share": causes[cause] / len(trusted) for cause in CAUSES},
+        "reply_tokens": fmean(len(call.sampled_ids) for call in calls),
+        # An unbiased estimate that needs no forward pass, and so covers flat groups too.
+        "entropy": -fmean(logprob for call in calls for logprob in call.logprobs),
         "faults": sum(outcome.fault is not None for outcome in outcomes),
         "retries": sum(len(outcome.retried) for outcome in outcomes),
         "reward_mismatches": len(reward_mismatches(groups)),
-        "tokens_sampled": sum(len(call.sampled_ids) for call in calls),
+        "tokens_sampled": sum(len(c.sampled_ids) for each in outcomes for c in each.episode.calls),
         **({"staleness": fmean(ages), "staleness_max": max(ages)} if overlaps else {}),
     }

@@ -73,7 +73,12 @@ class _WatchedModel:
         with self._waiting():
             reply = await self._model.chat(messages, tools=tools, max_tokens=max_tokens)
         self.answered = True
+        if reply.malformed:
+            self.note_unparsed(reply)
         return reply
+
+    def note_unparsed(self, reply: Reply) -> None:
+        self._model.note_unparsed(reply)
 
     @property
     def can_score(self) -> bool:

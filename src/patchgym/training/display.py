@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from patchgym.config.recipe import Recipe
+from patchgym.evaluation.summary import describe_score
+from patchgym.records.episode import CAUSES
 from patchgym.rollout.runner import OnOutcome
 
 log = logging.getLogger(__name__)
@@ -18,6 +20,8 @@ log = logging.getLogger(__name__)
 _SHOWN = {
     "reward": "reward {reward:.3f}",
     "mixed_groups": "mixed {mixed_groups:.0f}/{groups:.0f}",
+    "entropy": "entropy {entropy:.2f}",
+    "reply_tokens": "reply {reply_tokens:.0f} tokens",
     "faults": "faults {faults:.0f}",
     "logprob_gap": "gap {logprob_gap:.1e}",
     "loss": "loss {loss:.4f}",
@@ -51,17 +55,6 @@ def summary(recipe: Recipe, out: Path | str, steps: int | None, hint: str | None
     return "\n".join(f"{name:<10} {value}" for name, value in rows.items())
 
 
-def describe_score(score: Mapping[str, Any]) -> str:
-    if "graded" not in score:
-        return ", ".join(f"{name} {value:.4f}" for name, value in score.items())
-    if not score["graded"]:
-        return f"nothing was graded ({score['faults']} faults)"
-    text = f"resolved {score['resolved']}/{score['graded']} ({score['score']:.0%})"
-    if abs(score["reward"] - score["score"]) > 1e-9:
-        text += f", mean reward {score['reward']:.3f}"
-    return text + (f", {score['faults']} faults left out" if score["faults"] else "")
-
-
 class Display:
     def __init__(self, hint: str | None = None) -> None:
         self._hint = f", hint: {hint}" if hint else ""
@@ -72,6 +65,8 @@ class Display:
         first, began = self._first.setdefault(phase, (step, now - values["seconds"]))
         left = (now - began) / (step - first + 1) * (total - step)
         shown = [text.format(**values) for name, text in _SHOWN.items() if name in values]
+        shares = {cause.replace("_", " "): values.get(f"{cause}_share") for cause in CAUSES}
+        shown += [f"{name} {share:.0%}" for name, share in shares.items() if share]
         label = "step" if phase == "train" else phase.replace("_", " ")
         log.info("%s %d/%d  %s  %s left", label, step, total, "  ".join(shown),
                  format_training_time(left))  # fmt: skip

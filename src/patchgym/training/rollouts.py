@@ -42,10 +42,11 @@ class Rollouts:
     async def _fill(self, cursor: int) -> list[Group]:
         """Dynamic sampling: groups with nothing to teach are replaced, in the order of drawing."""
         groups: list[Group] = []
-        judged_by = self.state.policy_version, self.algorithm.advantages, self.train.max_staleness
+        train, version = self.train, self.state.policy_version
+        judged_by = version, self.algorithm.advantages, train.max_staleness, train.cut_off_penalty
         await self.sync.start_afresh()
-        for _ in range(1 + self.train.refills):
-            if missing := self.train.batch_size - sum(map(self.algorithm.learns_from, groups)):
+        for _ in range(1 + train.refills):
+            if missing := train.batch_size - sum(map(self.algorithm.learns_from, groups)):
                 played = await self._play(cursor + len(groups), missing)
                 groups += [Group.of(jobs, outcomes, *judged_by) for jobs, outcomes in played]
         return groups

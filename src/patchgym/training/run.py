@@ -11,6 +11,7 @@ from typing import Any
 from patchgym import plugins
 from patchgym.config.recipe import Recipe
 from patchgym.errors import InputError, describe
+from patchgym.evaluation.diagnosis import NO_HELD_OUT, Diagnosis, falling_score
 from patchgym.files import noted_on, remove_whole, replacing, writing
 from patchgym.learner.learner import Learner
 from patchgym.models.saving import save_chat
@@ -97,7 +98,7 @@ class Run:
         self._begin_stage()  # a checkpoint then replaces what this sets up
         if saved is None:
             self.state.policy_digest = self.learner.digest()
-            facts |= {"head": self.algorithm.head, "gate": self.algorithm.gate}
+            facts |= {key: getattr(self.algorithm, key) for key in ("head", "gate", "table")}
             self.folder.event("started", **facts, policy_digest=self.state.policy_digest)
         else:
             self.learner.load(saved / "learner", keep_schedule=True)
@@ -110,6 +111,10 @@ class Run:
         # The model of an earlier end would pass for that of the steps to come.
         remove_whole([self.folder.model_path], self.folder.path / _MODEL_DRAFT)
         self._saved = self.state.model_copy(deep=True)
+        self._diagnosis = Diagnosis(self.folder)
+        unscored = self.recipe.eval.limit != 0 and not self.recipe.held_out_tasks(self.tasks)
+        if unscored and self.recipe.has_episodes:
+            self._warn({"no_held_out": NO_HELD_OUT})
 
     def finish_warm_step(self, batch: Batch, values: dict[str, float]) -> None:
         state, warm = self.state, self.recipe.warm_start
@@ -141,6 +146,8 @@ class Run:
             )
             groups = [group.evidence() for group in batch.groups]
             evidence = {"advantage_scale": self.algorithm.advantage_scale, "groups": groups}
+            if penalty := self.recipe.train.cut_off_penalty:
+                evidence["cut_off_penalty"] = penalty
         state.cursor += len(batch.tasks)
         state.step += 1
         state.policy_digest = self.learner.digest()
@@ -156,6 +163,9 @@ class Run:
             **evidence,
         )
         self._record("train", state.step, self.steps, values)
+        if batch.groups:
+            self._diagnosis.steps.append(values)
+            self._warn(self._diagnosis.of_steps())
 
     def pass_over(self, groups: Sequence[Group]) -> None:
         """A batch without a trusted episode makes no step, and its tasks have had their turn."""
@@ -166,9 +176,8 @@ class Run:
         )
 
     def log_episode(self, task: Task, outcome: Outcome, phase: str, step: int, **more: Any) -> None:
-        self.folder.episode(
-            outcome, phase=phase, step=step, repo=task.repo, bug_kind=task.bug_kind, **more
-        )
+        about = {"repo": task.repo, "cluster": task.cluster, "bug_kind": task.bug_kind}
+        self.folder.episode(outcome, phase=phase, step=step, **about, **more)
         for fault in filter(None, (*outcome.retried, outcome.fault)):
             self.state.faults[fault.stage] = self.state.faults.get(fault.stage, 0) + 1
 
@@ -214,6 +223,15 @@ class Run:
         self.folder.metrics(self.state.step, "eval", score)
         self._sinks.log(self.state.step, "eval", score)
         self.display.score(stage, score)
+        self._warn(falling_score(self.state.scores))
+
+    def _warn(self, findings: Mapping[str, str]) -> None:
+        """Of each once in a run, however often it is resumed."""
+        for name, message in findings.items():
+            if name not in self._diagnosis.warnings:
+                self._diagnosis.warnings[name] = message
+                self.folder.event("warning", step=self.state.step, name=name, message=message)
+                log.warning("%s", message)
 
     def checkpoint_if_due(self) -> None:
         if (self.state.step or self.state.warm_steps) % self.recipe.train.checkpoint_every == 0:

@@ -68,6 +68,8 @@ class RepairAgent:
         for _ in range(self.settings.tries):
             reply = await model.chat(messages)
             said, candidate = reply.message, read_reply(reply.text, shown)
+            if not candidate:
+                model.note_unparsed(reply)
             report = checkout.objection(candidate) if candidate else "That fits no line shown."
             if better := await ranking.better_than(None if report else candidate, checkout):
                 said, candidate, report = assistant(better.reply), better.candidate, None

@@ -13,11 +13,11 @@ from patchgym.chat.messages import system, user
 from patchgym.chat.template import Chat
 from patchgym.config.recipe import Recipe
 from patchgym.errors import InputError, without_credentials
+from patchgym.evaluation.summary import describe_score
 from patchgym.records import Outcome
 from patchgym.runs.folder import RunFolder
 from patchgym.tasks.store import TaskFile
 from patchgym.training.checkpoints import State
-from patchgym.training.display import describe_score
 
 # These say where the run took place, and may hold addresses or keys.
 _PRIVATE: dict[str, Any] = dict.fromkeys(("sandbox", "sampler", "cluster", "logging"), True)
