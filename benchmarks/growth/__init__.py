@@ -5,7 +5,19 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-PARTS = ("tasks", "episodes", "calls", "steps", "folder", "huge", "head", "tree", "coordinator")
+PARTS = (
+    "tasks",
+    "rows",
+    "evidence",
+    "episodes",
+    "calls",
+    "steps",
+    "folder",
+    "huge",
+    "head",
+    "tree",
+    "coordinator",
+)
 
 
 def measure(parts: Sequence[str] = PARTS) -> dict[str, Any]:

@@ -13,6 +13,12 @@ VOCABULARY = 257
 _TEMPLATE = "{% for message in messages %}{{ message.content }}<|end|>{% endfor %}"
 
 
+def tiny(folder: Path) -> ModelSettings:
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=1, **shape)
+    return saved(folder, config)
+
+
 def saved(folder: Path, config: Any) -> ModelSettings:
     """Save a model of this config, with a token for each byte and one that ends a turn."""
     transformers.logging.disable_progress_bar()

@@ -8,15 +8,11 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from transformers import LlamaConfig
-
 from benchmarks.growth.meter import Figures, metered, tenfold
-from benchmarks.growth.models import VOCABULARY, saved
+from benchmarks.growth.models import tiny
 from patchgym.config.recipe import Recipe
 from patchgym.runs.folder import RunFolder
 from patchgym.training.launch import train_recipe
-
-_SHAPE = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
 
 
 def measure() -> Figures:
@@ -27,8 +23,7 @@ def _steps(count: int) -> Figures:
     figures: Figures = {"steps": count}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        config = LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=1, **_SHAPE)
-        model = saved(folder / "model", config)
+        model = tiny(folder / "model")
         rows = (json.dumps({"prompt": f"Count to {number}."}) for number in range(16))
         (folder / "prompts.jsonl").write_text("\n".join(rows))
 

@@ -10,7 +10,7 @@ from patchgym.errors import InputError
 from patchgym.rewards.advantages import group_advantages
 from patchgym.runs.chain import Walk
 from patchgym.runs.folder import LOGS, Commit, LogRecord, RunFolder, as_commit, file_digests
-from patchgym.tasks.store import TaskFile
+from patchgym.tasks.kept import is_as_written
 
 
 @dataclass(frozen=True)
@@ -195,11 +195,7 @@ def _close(first: float | None, second: float | None) -> bool:
 
 
 def _tasks(run: RunFolder, digest: str) -> Iterator[Problem]:
-    try:
-        sound = TaskFile(run.tasks_path).digest == digest
-    except InputError:
-        sound = False
-    if not sound:
+    if not is_as_written(run, digest):
         yield Problem("tasks.jsonl", None, "edited" if run.tasks_path.exists() else "missing")
 
 

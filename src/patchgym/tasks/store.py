@@ -70,7 +70,7 @@ def write_tasks(
                 raise InputError(f"{path}: task {task.id!r}: {_NO_CREDENTIALS}")
             ids.add(task.id)
             filled.add(task.split)
-            line = _line(task)
+            line = line_of(task)
             digest.update(line)
             body.write(line)
         header = {
@@ -100,7 +100,7 @@ def _holds_credentials(task: Task) -> bool:
     return any(without_credentials(place) != place for place in places)
 
 
-def _line(task: Task) -> bytes:
+def line_of(task: Task) -> bytes:
     front = task.model_dump_json(include=_FRONT, exclude_none=True).encode()
     rest = task.model_dump_json(exclude=_FRONT, exclude_defaults=True).encode()
     return (front if rest == b"{}" else front[:-1] + _FRONT_END + rest[1:]) + b"\n"
@@ -181,7 +181,7 @@ class TaskFile(Sequence[Task]):
                 digest.update(line)
             else:
                 task = self._parse(line, number)
-                digest.update(_line(task))
+                digest.update(line_of(task))
             if task.id in self._positions:
                 first, _ = self._places[self._positions[task.id]]
                 raise self._error(number, f"line {first} has the id {task.id!r} too; rename one")
@@ -200,6 +200,8 @@ class TaskFile(Sequence[Task]):
                     raise self._error(number, f"longer than {MAX_LINE_BYTES >> 20} MiB; remove it")
                 if not encoding_of(whole).startswith("utf-8"):
                     raise self._error(number, "the text is not UTF-8; save the file as UTF-8")
+                if not whole.endswith(b"\n") and self._header.get("growing"):
+                    return  # a run is adding this line, or was killed over it
                 end += len(whole)
                 line = whole.removeprefix(codecs.BOM_UTF8)
                 if line.strip() and not self._read_header(line, number):

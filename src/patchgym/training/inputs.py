@@ -8,6 +8,7 @@ from patchgym.config.recipe import Recipe
 from patchgym.data.tasks import source_digest
 from patchgym.errors import InputError
 from patchgym.runs.folder import RunFolder
+from patchgym.tasks.kept import is_partial
 from patchgym.tasks.selection import Selection, only_for_sft
 from patchgym.tasks.store import TaskFile
 from patchgym.training.rows import write_rows
@@ -55,7 +56,14 @@ def stored_tasks(recipe: Recipe, folder: RunFolder | None) -> TaskFile | None:
     if not (folder and folder.tasks_path.exists()):
         return None
     if recipe.tasks.path:
-        return None if Path(recipe.tasks.path).exists() else TaskFile(folder.tasks_path)
+        if Path(recipe.tasks.path).exists():
+            return None
+        if is_partial(folder):
+            raise InputError(
+                f"cannot resume {folder.path}: it keeps only the tasks that it has drawn, and "
+                f"{recipe.tasks.path} is gone. Set tasks.path to where that file is now"
+            )
+        return TaskFile(folder.tasks_path)
     tasks = TaskFile(folder.tasks_path)
     if "source_digest" not in tasks.manifest:
         log.warning(

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import shutil
 from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from patchgym.distributed.cluster import open_cluster
 from patchgym.distributed.ranks import follow, is_follower, open_learner, rank_count
 from patchgym.errors import FaultError, InputError, is_out_of_memory
 from patchgym.evaluation.lineage import model_fingerprint
-from patchgym.files import replacing, scratch_folder, writing
+from patchgym.files import scratch_folder
 from patchgym.models.hardware import apply_hardware
 from patchgym.rollout.setup import load_chat, open_actor, open_runner
 from patchgym.runs.folder import RunFolder, as_commit
@@ -21,6 +20,7 @@ from patchgym.runs.sinks import Sinks
 from patchgym.runs.writer import RunWriter, check_free
 from patchgym.stopping import run_to_end
 from patchgym.tasks.batch import prepare_repositories
+from patchgym.tasks.kept import KeptTasks
 from patchgym.tasks.store import TaskFile
 from patchgym.training import checkpoints
 from patchgym.training import resume as resuming
@@ -114,13 +114,14 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
         stored = recipe.model_dump(mode="json")
         folder = folder or stack.enter_context(RunWriter.create(out, stored))
         folder.rewind(commit)
-        if saved is None:
-            _store_tasks(tasks, folder)
+        kept = KeptTasks(
+            tasks, folder, new=saved is None, lasting=scratch not in tasks.path.parents
+        )
         until_stored.close()
         sinks = Sinks(recipe.logging, folder, stored)
         stack.callback(sinks.close)
 
-        run = Run(recipe, folder, learner, sinks, state)
+        run = Run(recipe, folder, kept, learner, sinks, state)
         run.start(saved, **facts)
         try:
             sync = WeightSync(actor, learner, recipe.gap_limit) if actor else None
@@ -170,9 +171,3 @@ def _remedy_for(error: Exception) -> str | None:
 def _refuse_other_tasks(place: Path, tasks: TaskFile) -> None:
     if place.exists() and TaskFile(place).digest != tasks.digest:
         raise InputError(f"the run would replace {place}, which holds other tasks; change --out")
-
-
-def _store_tasks(tasks: TaskFile, folder: RunFolder) -> None:
-    if tasks.path.resolve() != folder.tasks_path.resolve():
-        with writing(folder.tasks_path), replacing(folder.tasks_path) as draft:
-            shutil.copyfile(tasks.path, draft)

@@ -20,7 +20,7 @@ from patchgym.rollout.groups import Group, reward_mismatches, rollout_metrics
 from patchgym.runs.folder import RunFolder, file_digests
 from patchgym.runs.sinks import Sinks
 from patchgym.runs.writer import RunWriter
-from patchgym.tasks.store import TaskFile
+from patchgym.tasks.kept import KeptTasks
 from patchgym.training import checkpoints
 from patchgym.training.batches import Batch
 from patchgym.training.checkpoints import State
@@ -56,10 +56,16 @@ class Run:
     or on a thread that it waits for before it ends."""
 
     def __init__(
-        self, recipe: Recipe, folder: RunWriter, learner: Learner, sinks: Sinks, state: State
+        self,
+        recipe: Recipe,
+        folder: RunWriter,
+        kept: KeptTasks,
+        learner: Learner,
+        sinks: Sinks,
+        state: State,
     ) -> None:
         self.recipe, self.folder, self.learner, self.state = recipe, folder, learner, state
-        self.tasks = TaskFile(folder.tasks_path)
+        self.tasks, self._keep = kept.tasks, kept.keep
         self.display = Display(recipe.hint_on(self.tasks))
         self.steps = recipe.steps_on(self.tasks)
         self.algorithm = recipe.build_algorithm()
@@ -118,6 +124,7 @@ class Run:
 
     def finish_warm_step(self, batch: Batch, values: dict[str, float]) -> None:
         state, warm = self.state, self.recipe.warm_start
+        self._keep(batch.tasks)
         state.warm_steps += 1
         state.policy_digest = self.learner.digest()
         if batch.examples:
@@ -138,6 +145,7 @@ class Run:
 
     def finish_step(self, batch: Batch, values: dict[str, float]) -> None:
         state, before = self.state, self.state.policy_digest
+        self._keep(batch.tasks)
         evidence: dict[str, Any] = {"task_ids": [task.id for task in batch.tasks]}
         if batch.groups:
             self._log_groups(batch.groups)
@@ -169,6 +177,7 @@ class Run:
 
     def pass_over(self, groups: Sequence[Group]) -> None:
         """A batch without a trusted episode makes no step, and its tasks have had their turn."""
+        self._keep(group.task for group in groups)
         self._log_groups(groups)
         self.state.cursor += len(groups)
         self.folder.event(
@@ -215,7 +224,9 @@ class Run:
             stage = "warm_start" if state.warm_steps else "start"
             due = state.warm_steps in (0, self.recipe.warm_start.steps)
         due = due and stage not in state.scores
-        return stage, list(self.recipe.held_out_tasks(self.tasks)) if due else []
+        tasks = list(self.recipe.held_out_tasks(self.tasks)) if due else []
+        self._keep(tasks)
+        return stage, tasks
 
     def record_score(self, stage: str, score: dict[str, Any]) -> None:
         self.state.scores[stage] = score

@@ -16,6 +16,7 @@ from patchgym.errors import InputError, without_credentials
 from patchgym.evaluation.summary import describe_score
 from patchgym.records import Outcome
 from patchgym.runs.folder import RunFolder
+from patchgym.tasks.kept import census
 from patchgym.tasks.store import TaskFile
 from patchgym.training.checkpoints import State
 
@@ -50,7 +51,7 @@ def model_card(
         f"patchgym to step {state.step} of {_code(recipe.algorithm)}{warm}. "
         "The licences of the base model and of the data apply.",
         "## Data",
-        _data(TaskFile(folder.tasks_path), recipe),
+        _data(folder, recipe),
         "## Scores",
         _scores(state, folder.algorithm().get("hint")),
         "## Agent and prompt format",
@@ -63,12 +64,13 @@ def model_card(
     return ModelCard(f"---\n{metadata.to_yaml()}\n---\n\n" + "\n\n".join(parts) + "\n")
 
 
-def _data(tasks: TaskFile, recipe: Recipe) -> str:
+def _data(folder: RunFolder, recipe: Recipe) -> str:
+    tasks = TaskFile(folder.tasks_path)
     source = recipe.data.source or tasks.manifest.get("dataset") or recipe.tasks.path
-    splits = Counter(entry.split for entry in tasks.entries)
+    whole = census(folder, tasks)
+    splits, repos, digest = whole["splits"], Counter(whole["repos"]), whole["digest"]
     sizes = ", ".join(f"{count} in {split}" for split, count in splits.items())
-    text = f"The tasks are from {_code(str(source))}: {sizes}. Their digest is `{tasks.digest}`."
-    repos = Counter(entry.repo for entry in tasks.entries if entry.repo)
+    text = f"The tasks are from {_code(str(source))}: {sizes}. Their digest is `{digest}`."
     if listed := [f"{_code(repo)} ({count})" for repo, count in repos.most_common(_MOST_REPOS)]:
         more = ", and others" if len(repos) > _MOST_REPOS else ""
         text += f" The repositories are {', '.join(listed)}{more}."
