@@ -25,6 +25,7 @@ from patchgym.records import (
     Submission,
     Task,
     Tool,
+    Try,
 )
 
 if TYPE_CHECKING:
@@ -101,6 +102,9 @@ class Model(Protocol):
         self, messages: Sequence[Message], replies: Sequence[str]
     ) -> list[tuple[float, ...]]:
         """The log-probs of each reply's tokens, or none where it cannot be scored. No Call."""
+
+    def note(self, tried: Try) -> None:
+        """Record what became of a candidate after the latest call. The model is not told."""
 
 
 class AgentProgram(Protocol):

@@ -23,7 +23,7 @@ from patchgym.tasks.make import MakeSettings
 
 RECORDS = (
     "Environment", "Fault", "Lease", "Limits", "Location", "ProcessResult", "Sample",
-    "SampleRequest", "SandboxSpec", "ShellResult", "TestPlan", "ToolCall",
+    "SampleRequest", "SandboxSpec", "ShellResult", "TestPlan", "ToolCall", "Try",
 )  # fmt: skip
 READERS = ("__init__", "events", "metric_rows", "episodes")
 

@@ -24,7 +24,7 @@ from patchgym.chat.messages import assistant, system, user
 from patchgym.errors import InputError
 from patchgym.patches import parse_patch
 from patchgym.protocols import Model, Sandbox
-from patchgym.records import Location, Message, Task
+from patchgym.records import Location, Message, Task, Try
 
 
 class Editor:
@@ -49,7 +49,7 @@ class Editor:
             await self(task, sandbox, model)
             return
         diagnosis = await self.diagnoses.of(task, sandbox)
-        checkout = Checkout(task, sandbox, diagnosis, attempts)
+        checkout = Checkout(task, sandbox, diagnosis, attempts, model.note)
         hint = "function" if task.hint in ("file", "function") else "line"
         for place in _guesses(diagnosis.suspects, hint):
             guessed = task.model_copy(update={"hint": hint, "location": place, "fix": b""})
@@ -57,7 +57,8 @@ class Editor:
             page = _Page.of(guessed, source.data)
             reply = await model.chat(self._prompt(guessed, page))
             candidate = (source.edit_to(page.edited(reply.text)),)
-            if checkout.objection(candidate):
+            if objection := checkout.objection(candidate):
+                model.note(Try(report=objection))
                 continue
             if (await checkout.test(candidate)).passed or not attempts.left:
                 break

@@ -9,14 +9,17 @@ from itertools import starmap
 
 from pydantic import Field
 
+from patchgym.chat.codec import whole_characters
 from patchgym.chat.history import History
 from patchgym.chat.messages import assistant
 from patchgym.chat.template import Chat, Prompt
 from patchgym.errors import BudgetSpent, faults_as
 from patchgym.protocols import Sampler
-from patchgym.records import Call, Message, Reply, SampleRequest, Tool, derive_seed
+from patchgym.records import Call, Message, Reply, SampleRequest, Tool, Try, derive_seed
 from patchgym.sampling.settings import SamplingSettings
 from patchgym.settings import Settings
+
+_REPORT_CHARS = 2000
 
 
 class Budgets(Settings):
@@ -40,6 +43,7 @@ class Ledger:
 
     def __post_init__(self) -> None:
         self.calls: list[Call] = []
+        self.tries: list[Try] = []
         self._started = 0
         self._running: list[int] = []  # the token limits of calls in flight
 
@@ -57,6 +61,11 @@ class Ledger:
             if call.turn[-1] == reply.message:
                 self.calls[number] = call.model_copy(update={"unparsed": True})
                 return
+
+    def note(self, tried: Try) -> None:
+        call = len(self.calls) - 1 if self.calls else None
+        report = whole_characters(tried.report[:_REPORT_CHARS])
+        self.tries.append(tried.model_copy(update={"call": call, "report": report}))
 
     @contextmanager
     def _call(self, room: int, max_tokens: int | None) -> Iterator[tuple[int, int, int]]:

@@ -8,7 +8,7 @@ from typing import Any
 from patchgym.agents.attempts import UNTESTED, Attempts
 from patchgym.evaluation.summary import score_episodes
 from patchgym.learner.terms import Outputs, Term
-from patchgym.records import Call, Outcome, Task, derive_seed
+from patchgym.records import Call, Outcome, Task, Try, derive_seed
 from patchgym.rollout.actors import Actor, Job
 from patchgym.rollout.runner import Runner
 from patchgym.runs.writer import headline_of
@@ -34,24 +34,44 @@ async def play_attempts(runner: Runner, actor: Actor, job: Job, attempts: Attemp
         if outcome.grade is None or outcome.grade.resolved or (idle and not outcome.episode.calls):
             break
     calls: list[Call] = []
+    tries: list[Try] = []
     seconds: dict[str, float] = defaultdict(float)
     for outcome in played:
         start = len(calls)
         for call in outcome.episode.calls:
             moved = None if call.continues is None else start + call.continues
             calls.append(call.model_copy(update={"continues": moved}))
+        for tried in outcome.episode.tries or _as_tries(outcome):
+            moved = None if tried.call is None else start + tried.call
+            tries.append(tried.model_copy(update={"call": moved}))
         for phase, spent in outcome.seconds.items():
             seconds[phase] += spent
     told = [each for each in played if each.grade is None or each.grade.reason not in UNTESTED]
     final = (told or played)[-1]
+    episode = final.episode.model_copy(update={"calls": tuple(calls), "tries": tuple(tries)})
     return final.model_copy(
         update={
-            "episode": final.episode.model_copy(update={"calls": tuple(calls)}),
+            "episode": episode,
             "retried": tuple(fault for each in played for fault in each.retried),
             "seconds": dict(seconds),
             "attempts": len(attempts.tested),
         }
     )
+
+
+def _as_tries(outcome: Outcome) -> list[Try]:
+    """An agent that tests nothing itself has one try an episode, which the grader tests."""
+    grade, calls = outcome.grade, outcome.episode.calls
+    if not (grade and outcome.submission and calls):
+        return []
+    tried = Try(
+        call=len(calls) - 1,
+        source="the episode's patch",
+        patch=outcome.submission.patch,
+        passed=None if grade.reason in UNTESTED else grade.resolved,
+        report=grade.detail or grade.reason,
+    )
+    return [tried]
 
 
 def score_outcomes(outcomes: Iterable[Outcome]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from patchgym.records.episode import (
     Sample,
     SampleRequest,
     ToolCall,
+    Try,
 )
 from patchgym.records.grading import Grade, Submission, TestPlan
 from patchgym.records.ids import Ids, shared_prefix
@@ -22,5 +23,5 @@ __all__ = [
     "Blob", "Call", "Environment", "Episode", "Fault", "Finish", "Grade", "Hint", "Ids", "Lease",
     "Limits", "Location", "Message", "Outcome", "ProcessResult", "Record", "Reply", "Sample",
     "SampleRequest", "SandboxSpec", "ShellResult", "Split", "Submission", "Task", "TestPlan",
-    "Tool", "ToolCall", "derive_seed", "shared_prefix",
+    "Tool", "ToolCall", "Try", "derive_seed", "shared_prefix",
 ]  # fmt: skip

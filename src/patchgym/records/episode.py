@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import field_serializer, field_validator, model_validator
 
 from patchgym.errors import FaultError, Stage
-from patchgym.records.base import Message, Record, Tool
+from patchgym.records.base import Blob, Message, Record, Tool
 from patchgym.records.grading import Grade, Submission
 from patchgym.records.ids import Ids
 
@@ -88,11 +88,25 @@ class Call(Record):
         return self.usage or (len(self.prompt_ids), len(self.sampled_ids))
 
 
+class Try(Record):
+    """For readers only: what became of a candidate that an agent had."""
+
+    call: int | None = None
+    """The call that it followed."""
+    source: str = ""
+    """Where the candidate came from, unless it is that call's reply."""
+    patch: Blob = b""
+    passed: bool | None = None
+    """None if it was not tested."""
+    report: str = ""
+
+
 class Episode(Record):
     id: str
     task_id: str
     sample: int = 0
     calls: tuple[Call, ...] = ()
+    tries: tuple[Try, ...] = ()
     ended: str = "finished"
     """`finished`, `crashed`, `fault`, or the budget that ran out."""
     ids_withheld: bool = False

@@ -15,7 +15,7 @@ from patchgym.agents.endpoint import EndpointModel
 from patchgym.agents.model import Budgets, Ledger, RecordingModel
 from patchgym.chat.template import Chat
 from patchgym.protocols import Model, Sampler
-from patchgym.records import Call, Sample, SampleRequest, Task
+from patchgym.records import Call, Sample, SampleRequest, Task, Try
 from patchgym.sampling.settings import SamplingSettings
 
 _ENDPOINT_TIMEOUT_S = 1800
@@ -39,6 +39,7 @@ class Job:
 
 class RecordedModel(Model, Protocol):
     calls: list[Call]
+    tries: list[Try]
 
 
 class Actor(Protocol):

@@ -238,7 +238,7 @@ class Runner:
             with play.clock.timing("agent"):
                 answer, ended = await run_agent(agent, play.task, sandbox, model, time_s)
         finally:
-            update = {"calls": tuple(model.calls), "ended": ended}
+            update = {"calls": tuple(model.calls), "tries": tuple(model.tries), "ended": ended}
             play.episode = play.episode.model_copy(update=update)
         return answer
 

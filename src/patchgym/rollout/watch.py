@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from patchgym.chat.codec import whole_characters
 from patchgym.errors import BudgetSpent, InputError, PatchgymError, describe
 from patchgym.protocols import AgentProgram, Model, Sandbox
-from patchgym.records import Message, Reply, Task, Tool
+from patchgym.records import Message, Reply, Task, Tool, Try
 
 log = logging.getLogger(__name__)
 
@@ -103,6 +103,9 @@ class _WatchedModel:
 
     def room(self, messages: Sequence[Message], *, tools: Sequence[Tool] = ()) -> int:
         return self._model.room(messages, tools=tools)
+
+    def note(self, tried: Try) -> None:
+        self._model.note(tried)
 
     def _count_call(self, change: int) -> None:
         self._calls_in_flight += change

@@ -54,6 +54,8 @@ async def test_it_is_told_what_became_of_each_try_and_the_calls_share_prefixes(t
     told = ["assert total([7]) == 7", "def total", "still fails", "tried", "not parse", "no line"]
     assert [last.index(text) for text in told] == sorted(last.index(text) for text in told)
     assert "def clamp" not in last
+    results = [(tried.call, tried.passed) for tried in outcome.episode.tries]
+    assert results == list(enumerate([False, None, None, None, True]))
     for before, after in pairwise(calls):
         assert after.prompt_ids.whole()[: len(before.prompt_ids)] == before.prompt_ids.whole()
 
@@ -98,6 +100,8 @@ async def test_a_ranked_edit_goes_before_a_sampled_one_that_is_less_likely(task)
     async with playing([WRONG], Scoring) as (runner, actor):
         outcome = await play_attempts(runner, actor, Job(task, "e", 0, 0), Attempts(1))
     assert outcome.grade.resolved and outcome.attempts == 1
+    reply, ranked = outcome.episode.tries
+    assert (reply.passed, ranked.passed) == (None, True) and b"+= price" in ranked.patch
 
 
 async def test_any_agent_gets_attempts_and_what_is_not_worth_a_test_costs_none(task):
@@ -114,6 +118,8 @@ async def test_any_agent_gets_attempts_and_what_is_not_worth_a_test_costs_none(t
         outcome = await play_attempts(runner, actor, Job(task, "e", 0, 0), Attempts(2))
     assert outcome.grade.resolved and outcome.attempts == 2
     assert len(outcome.episode.conversations()) == 4
+    results = [(tried.call, tried.passed) for tried in outcome.episode.tries]
+    assert results == list(enumerate([False, None, None, True]))
 
 
 async def test_without_a_hint_the_editor_is_pointed_at_the_suspect_lines(task):

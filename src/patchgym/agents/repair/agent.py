@@ -18,7 +18,7 @@ from patchgym.agents.repair.source import Candidate, Source
 from patchgym.chat.messages import assistant, system, user
 from patchgym.languages.registry import language_of
 from patchgym.protocols import Model, Sandbox
-from patchgym.records import Message, Task, derive_seed
+from patchgym.records import Message, Task, Try, derive_seed
 
 SYSTEM = "Fix the bug. Reply with a short diff:\n-wrong line\n+right line"
 _MOST_LINES = 40  # of one suspect
@@ -61,7 +61,7 @@ class RepairAgent:
 
     async def attempt(self, task: Task, sandbox: Sandbox, model: Model, attempts: Attempts) -> None:
         diagnosis = await self._diagnosis(task, sandbox)
-        checkout = Checkout(task, sandbox, diagnosis, attempts)
+        checkout = Checkout(task, sandbox, diagnosis, attempts, model.note)
         shown = self._shown(diagnosis, attempts.episodes)
         prompt = [system(SYSTEM), user(_describe(task, diagnosis, shown))]
         messages, ranking = list(prompt), _Ranking(self.settings, model, prompt, diagnosis, shown)
@@ -71,10 +71,14 @@ class RepairAgent:
             if not candidate:
                 model.note_unparsed(reply)
             report = checkout.objection(candidate) if candidate else "That fits no line shown."
-            if better := await ranking.better_than(None if report else candidate, checkout):
+            better = await ranking.better_than(None if report else candidate, checkout)
+            if report or better:
+                model.note(Try(report=report or "The model ranks another edit higher."))
+            if better:
                 said, candidate, report = assistant(better.reply), better.candidate, None
+            source = "a ranked edit" if better else ""
             while candidate and not report:
-                verdict = await checkout.test(candidate)
+                verdict, source = await checkout.test(candidate, source), "earlier edits together"
                 if verdict.passed or not attempts.left:
                     return
                 if not (candidate := checkout.combination()):

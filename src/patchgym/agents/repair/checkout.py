@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
@@ -22,7 +22,7 @@ from patchgym.languages.registry import language_of
 from patchgym.languages.runs import Observation, TestJob, files_of
 from patchgym.patches import Changes, make_patch
 from patchgym.protocols import Sandbox
-from patchgym.records import Task
+from patchgym.records import Task, Try
 
 MOST_TESTS = 600  # passing ones, which clear lines and are kept from breaking
 _PROBES = 12  # failing ones, which are run first
@@ -114,9 +114,14 @@ class Checkout:
     """Tests candidates in one sandbox, each on the tree as it was found, and leaves the last."""
 
     def __init__(
-        self, task: Task, sandbox: Sandbox, diagnosis: Diagnosis, attempts: Attempts
+        self,
+        task: Task,
+        sandbox: Sandbox,
+        diagnosis: Diagnosis,
+        attempts: Attempts,
+        note: Callable[[Try], None] = lambda _: None,
     ) -> None:
-        self._task, self._sandbox = _blind(task), sandbox
+        self._task, self._sandbox, self._note = _blind(task), sandbox, note
         self._diagnosis, self._attempts = diagnosis, attempts
         self._probes = list(diagnosis.failures)[:_PROBES]
         self._changed: set[str] = set()
@@ -131,10 +136,16 @@ class Checkout:
             return "That has been tried."
         return None if self._diagnosis.parses(candidate) else "That does not parse."
 
-    async def test(self, candidate: Candidate) -> Verdict:
-        """Spends an attempt. The failing tests run first, and the others only if those pass."""
+    async def test(self, candidate: Candidate, source: str = "") -> Verdict:
+        """Spends an attempt. `source` tells readers of a candidate that is not the last reply."""
+        self._attempts.tested.add(patch := self._patch(candidate))
+        verdict = await self._verdict(candidate)
+        self._note(Try(source=source, patch=patch, passed=verdict.passed, report=verdict.report))
+        return verdict
+
+    async def _verdict(self, candidate: Candidate) -> Verdict:
+        """The failing tests run first, and the others only if those pass."""
         sources, failures = self._diagnosis.sources, self._diagnosis.failures
-        self._attempts.tested.add(self._patch(candidate))
         new = changes_of(candidate, sources)
         changes: Changes = {**{path: sources[path].data for path in self._changed}, **new}
         self._changed = set(new)

@@ -34,11 +34,11 @@ class Search:
         diagnosis = await self.diagnoses.of(task, sandbox)
         if self.settings.use_hint:
             diagnosis = _hinted(diagnosis, task)
-        checkout = Checkout(task, sandbox, diagnosis, attempts)
+        checkout = Checkout(task, sandbox, diagnosis, attempts, model.note)
         singles = ((edit,) for _, edit in await asyncio.to_thread(lambda: diagnosis.edits))
         untried = (candidate for candidate in singles if not checkout.objection(candidate))
         while attempts.left and (candidate := checkout.combination() or next(untried, None)):
-            if (await checkout.test(candidate)).passed:
+            if (await checkout.test(candidate, "a generic edit")).passed:
                 return
 
 
