@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from pydantic_core import PydanticUndefined, to_jsonable_python
 
 from patchgym import plugins
-from patchgym.config.recipe import Recipe
+from patchgym.config.recipe import Recipe, SourceSettings
 
 HEAD = """# Recipe reference
 
@@ -27,7 +27,9 @@ def rows(settings: type[BaseModel], prefix: str = "", like: object = None) -> It
         if field.exclude:
             continue
         if inner := table_class(field.annotation):
-            if settings is not Recipe:
+            if settings is SourceSettings:  # its tables are those of the recipe
+                yield f"| `{name}` | unset | {field.description} |"
+            elif settings is not Recipe:
                 yield from rows(inner, f"{prefix}{name}.", default)
             continue
         shown = "required" if field.is_required() else "unset"
@@ -57,6 +59,13 @@ def page() -> str:
             options = getattr(plugins.find(kind, short), "Settings", None)
             if options and options.model_fields:
                 parts.append(section(f'### With `name = "{short}"`', options))
+    for name in ("cispo", "distill"):
+        own = plugins.find("algorithm", name).Settings
+        shared = tuple(f"| `{key}` " for key in Recipe().grpo.model_dump())
+        lines = section(f"## {name}", own).splitlines()
+        lines = [line for line in lines if not line.startswith(shared)]
+        lines[1:1] = ["", "Besides those of [`grpo`](#grpo) that [apply](algorithms.md):"]
+        parts.append("\n".join(lines) + "\n")
     return "\n".join(parts)
 
 

@@ -77,12 +77,16 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
         "cispo": "patchgym.algorithms.cispo:Cispo",
         "rloo": "patchgym.algorithms.rloo:Rloo",
         "maxrl": "patchgym.algorithms.maxrl:MaxRl",
+        "distill": "patchgym.algorithms.distill:Distill",
         "ppo": "patchgym.algorithms.ppo:Ppo",
         "sft": "patchgym.algorithms.sft:Sft",
         "dpo": "patchgym.algorithms.dpo:Dpo",
         "reward": "patchgym.algorithms.reward:RewardModelling",
     },
-    "task_sampler": {"shuffled": "patchgym.training.task_sampler:TaskSampler"},
+    "task_sampler": {
+        "shuffled": "patchgym.training.task_sampler:TaskSampler",
+        "adaptive": "patchgym.training.adaptive:Adaptive",
+    },
 }
 
 

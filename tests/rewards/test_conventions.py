@@ -52,7 +52,7 @@ async def play(*functions, replies=REPLIES):
     jobs, script = group_jobs(TASK, "g", len(replies), 0), iter(replies)
     actor = SamplerActor(ScriptedSampler(CHAT, lambda _: next(script)), CHAT, settings.sampling)
     async with open_runner(settings) as runner:
-        runner.scorer.state = TrainerState(3, 10)
+        runner.trainer_state = TrainerState(3, 10)
         return Group.of(jobs, await runner.run(jobs, actor), 0, group_advantages)
 
 

@@ -15,7 +15,6 @@ from patchgym.runs.folder import RunFolder
 from patchgym.settings import Settings
 from patchgym.stopping import run_to_end
 from patchgym.tasks.store import write_tasks
-from support.sample_repo import sample_tasks
 
 
 def share_of_letters(text):
@@ -88,6 +87,8 @@ def puppet(replies):
 
 def repair_recipe(folder, model, replies, changes=None):
     """The editor on the sample tasks, graded by their tests, with the model's part scripted."""
+    from support.sample_repo import sample_tasks  # not when this file is loaded as a plugin
+
     write_tasks(folder / "tasks.jsonl", run_to_end(sample_tasks(folder / "shop")))
     table = {"tasks.path": str(folder / "tasks.jsonl"), "agent.name": "editor", "train.steps": 1}
     return _write(folder, model, table | puppet(replies) | (changes or {}))

@@ -52,6 +52,8 @@ class Policy:
     reference: Score
     """Under the model that training began with. Only for those that say `needs_reference`."""
     version: int = 0
+    teacher: Score | None = None
+    """Under the model that the algorithm names as its `teacher`."""
 
 
 class Algorithm:
@@ -66,6 +68,8 @@ class Algorithm:
     """What the model puts out: log-probs, a score, or log-probs and values."""
     allows_dropout: ClassVar[bool] = False
     """It would bias any ratio between the log-probs of two passes."""
+    needs_rewards: ClassVar[bool] = True
+    """Whether rollouts on plain prompts teach nothing without a reward function."""
     scores: ClassVar[tuple[str, ...] | None] = None
     """The metrics that mean something outside a run, if not all do."""
     gate: ClassVar[tuple[Condition, ...]] = ()
@@ -94,6 +98,11 @@ class Algorithm:
         return False
 
     # The rest is for those that take rollouts.
+
+    @property
+    def teacher(self) -> str | None:
+        """A model or a vLLM server, which the loop opens for `Policy.teacher`."""
+        return None
 
     def advantages(self, rewards: Sequence[float | None]) -> list[float | None]:
         """One for each episode of a group. A fault has the reward None, and gets None."""

@@ -69,16 +69,16 @@ class Grpo(Algorithm):
         return -advantage * clipped, clipped != ratio
 
     def terms(self, examples: Sequence[Group], policy: Policy) -> list[Term]:
-        episodes = [pair for group in examples for pair in self._trained(group)]
+        episodes = [pair for group in examples for pair in self.trained(group)]
         old = policy.score if self.train.updates > 1 else None
         return grpo_terms(
             episodes, self, reference=policy.reference, old=old, version=policy.version
         )
 
     def learns_from(self, group: Group) -> bool:
-        return any(advantage for _, advantage in self._trained(group))
+        return any(advantage for _, advantage in self.trained(group))
 
-    def _trained(self, group: Group) -> list[tuple[Episode, float]]:
+    def trained(self, group: Group) -> list[tuple[Episode, float]]:
         episodes, masks = group.episodes_with(group.advantages), self.settings.mask_cut_off
         return [(episode, each) for episode, each in episodes if not (masks and episode.cut_off)]
 
@@ -93,6 +93,10 @@ class Grpo(Algorithm):
         scale = self.train.advantage_scale
         if scale != self.train_defaults.get("advantage_scale", scale):
             log.warning("train.advantage_scale = %r replaces %s's advantages", scale, self.table)
+
+    @property
+    def trains_without_advantage(self) -> bool:
+        return bool(self.settings.kl or self.settings.entropy_bonus)
 
     @property
     def needs_reference(self) -> bool:
@@ -126,17 +130,20 @@ class GrpoTerm:
     def needs_entropy(self) -> bool:
         return self.grpo.settings.entropy_bonus > 0
 
+    def token_losses(self, logprobs: Tensor, old: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        losses, clipped = self.grpo.policy_loss(logprobs, old, self.advantage)
+        return losses, {"clip_share": clipped.sum() * self.share}
+
     def loss(self, outputs: Sequence[Outputs]) -> tuple[Tensor, dict[str, Tensor]]:
         import torch
 
         settings, logprobs = self.grpo.settings, torch.cat([each.logprobs for each in outputs])
         old = logprobs.detach() if self.old is None else logprobs.new_tensor(self.old)
-        losses, clipped = self.grpo.policy_loss(logprobs, old, self.advantage)
+        losses, metrics = self.token_losses(logprobs, old)
 
         gap = old - logprobs.new_tensor(self.sampled)
         if settings.importance_cap:  # importance sampling, for the sampler's other numerics or age
             losses = losses * gap.exp().clamp(max=settings.importance_cap)
-        metrics = {"clip_share": clipped.sum() * self.share}
         if self.gap_share:
             metrics["logprob_gap"] = gap.abs().sum() * self.gap_share
         elif settings.importance_cap:
@@ -203,7 +210,7 @@ def _spans(episodes: Sequence[tuple[Episode, float]], grpo: Grpo, whole: bool) -
     lengths = [sum(len(call.sampled_ids) for call in episode.calls) for episode, _ in episodes]
     spans, tokens = [], sum(lengths)
     for (episode, advantage), length in zip(episodes, lengths, strict=True):
-        if not (length and (advantage or settings.kl or settings.entropy_bonus)):
+        if not (length and (advantage or grpo.trains_without_advantage)):
             continue
         divisor = {"token": tokens, "episode": len(episodes) * length}.get(settings.normalization)
         weight = 1 / (divisor or train.batch_size * train.group_size * settings.normalization)

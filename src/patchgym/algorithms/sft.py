@@ -25,11 +25,12 @@ class Sft(Algorithm):
 class SftTerm:
     rows: tuple[Row]
     step_tokens: int
+    weight: float = 1.0
 
     def loss(self, outputs: Sequence[Outputs]) -> tuple[Tensor, dict[str, float]]:
-        return -outputs[0].logprobs.sum() / self.step_tokens, {}
+        return -outputs[0].logprobs.sum() / self.step_tokens * self.weight, {}
 
 
-def sft_terms(rows: Sequence[Row]) -> list[Term]:
+def sft_terms(rows: Sequence[Row], weight: float = 1.0) -> list[Term]:
     tokens = sum(len(row.positions) for row in rows)
-    return [SftTerm((row,), tokens) for row in rows if row.positions]
+    return [SftTerm((row,), tokens, weight) for row in rows if row.positions]

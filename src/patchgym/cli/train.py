@@ -141,22 +141,25 @@ def export(
 
 @app.command("export-data")
 def export_data(
-    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    run: Annotated[Path, typer.Argument(help="The folder of a run or an evaluation.")],
     out: Annotated[Path, typer.Option(help="A new JSON Lines file.")],
     pairs: Annotated[
         bool, typer.Option("--pairs", help="Better and worse episodes of a group, for DPO.")
     ] = False,
+    held_out: Annotated[
+        bool, typer.Option("--held-out", help="Also those on validation and test tasks.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a run's successes as SFT rows, or its groups as preference pairs."""
+    """Write a model's successes as SFT rows, or its groups as preference pairs."""
     from patchgym.training.harvest import harvest
 
-    count = harvest(run, out, pairs=pairs)
+    count = harvest(run, out, pairs=pairs, held_out=held_out)
     finish({"rows": count, "out": out}, f"wrote {count} rows to {out}", as_json=as_json)
 
 
 def _report(result: "TrainResult") -> str:
-    from patchgym.evaluation.summary import describe_score
+    from patchgym.evaluation.summary import by_source, describe_score
 
     lines = []
     if result.scores:
@@ -164,10 +167,12 @@ def _report(result: "TrainResult") -> str:
     for stage, score in result.scores.items():
         name = "before training" if stage == "start" else f"after {stage.replace('_', ' ')}"
         lines.append(f"  {name:<18} {describe_score(score)}")
+        lines += [f"    {at:<16} {describe_score(own)}" for at, own in by_source(score).items()]
     if result.faults:
         counts = (f"{count} {stage}" for stage, count in result.faults.items())
         lines.append(f"Faults, retried or left out: {', '.join(counts)}")
     lines.append(
         f"{result.steps} step{'s' * (result.steps != 1)}, policy digest {result.policy_digest}"
     )
-    return "\n".join([*lines, f"The model is in {result.model_path}"])
+    best = "" if result.best_step is None else f" of step {result.best_step}, which scored best,"
+    return "\n".join([*lines, f"The model{best} is in {result.model_path}"])

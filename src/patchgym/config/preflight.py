@@ -24,16 +24,18 @@ _TRIED_FIXES = 64  # an agent's format may suit only a few
 
 
 async def preflight(recipe: Recipe, file: TaskFile, runner: Runner, chat: Chat) -> None:
-    # A plain prompt was measured as it was read, and its rewards must see only real answers.
-    tasks = recipe.training_tasks(file).of_kind("repair", "flag")
-    if tasks:
-        check_columns(recipe.rewards, tasks[0])
-        await _check_prompt(recipe, tasks[:_TRIED], runner, chat)
-    if recipe.is_rl:
-        await _check_some_control(recipe, file, tasks[:_TRIED], runner)
-    if recipe.warm_start.steps or not recipe.is_rl:
-        shown = recipe.warm_start_tasks(file).of_kind("repair", "flag", "unvalidated")
-        await _check_demonstrations(file, shown[:_TRIED_FIXES], runner, chat)
+    for source, own in (recipe.sources or {"": recipe}).items():
+        # A plain prompt was measured as it was read, and its rewards must see only real answers.
+        tasks = recipe.training_tasks(file, source or None).of_kind("repair", "flag")
+        if tasks:
+            check_columns(own.rewards, tasks[0])
+            await _check_prompt(recipe, tasks[:_TRIED], runner, chat)
+        if recipe.is_rl:
+            await _check_some_control(recipe, file, tasks[:_TRIED], runner)
+        shows_fixes = recipe.warm_start.steps or recipe.guidance.sft_weight or not recipe.is_rl
+        if shows_fixes and own.tasks.path:
+            shown = recipe.warm_start_tasks(file, source or None)
+            await _check_demonstrations(file, shown[:_TRIED_FIXES], runner, chat)
     if recipe.tasks.require_controls:
         await _check_all_controls(file, runner)
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -19,8 +20,9 @@ from patchgym.learner.settings import LearnerSettings, OptimizerSettings
 from patchgym.models.settings import ModelSettings
 from patchgym.overrides import Overrides, apply_overrides
 from patchgym.plugins import Choice
-from patchgym.records import Hint, Split
-from patchgym.rollout.setup import EpisodeSettings, SamplerChoice, needs_model
+from patchgym.records import Hint, Split, Task
+from patchgym.rewards.scoring import RewardChoice
+from patchgym.rollout.setup import AgentChoice, EpisodeSettings, SamplerChoice, needs_model
 from patchgym.runs.folder import RunFolder
 from patchgym.runs.sinks import LoggingSettings
 from patchgym.settings import Settings, plain_key, suggest
@@ -44,15 +46,38 @@ class TaskSettings(Settings):
     allow_changed_environments: bool = False
     """Resume even if an environment or image is not the one that the run started with."""
 
-    def of(self, tasks: TaskFile, *splits: str, examples: bool = False) -> Selection:
-        return Selection.of(
-            tasks, *splits, hint=self.hint, show_tests=self.show_tests, examples=examples
-        )
+    def of(
+        self, tasks: TaskFile, *splits: str, examples: bool = False, source: str | None = None
+    ) -> Selection:
+        shown = {"hint": self.hint, "show_tests": self.show_tests}
+        return Selection.of(tasks, *splits, **shown, examples=examples, source=source)
+
+
+class SourceSettings(Settings):
+    name: str = Field(pattern=r"^[\w-]+$")
+    """What its results are reported under."""
+    weight: float = Field(1.0, gt=0, allow_inf_nan=False)
+    """Its share of the draws, against the weights of the others."""
+    tasks: TaskSettings = TaskSettings()
+    """Its tasks file: `path`, `hint` and `show_tests`, as in `[tasks]`."""
+    data: DataSettings = DataSettings()
+    """Or its dataset, as in `[data]`."""
+    agent: AgentChoice | None = None
+    """By default the recipe's."""
+    rewards: tuple[RewardChoice, ...] | None = None
+    """By default the recipe's."""
 
 
 class TaskSamplerChoice(Choice):
     name: str = "shuffled"
-    """`shuffled`, or a plugin."""
+    """`shuffled`, `adaptive`, or a plugin."""
+
+
+class GuidanceSettings(Settings):
+    sft_weight: float = Field(0.0, ge=0)
+    """Where a whole group fails, add an SFT loss of this weight on its gold patch."""
+    hints: bool = False
+    """Raise a task's hint by a level when its whole group fails, and lower it when half pass."""
 
 
 class WarmStartSettings(Settings):
@@ -76,6 +101,10 @@ class EvalSettings(Settings):
     """By default that of training. 0 is greedy."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Nucleus sampling, which is harmless here."""
+    keep_best: bool = False
+    """The run's model is that of the step with the best validation score, and not the last."""
+    patience: int | None = Field(None, ge=1)
+    """Stop after this many evaluations in a row that do not beat the best."""
 
 
 class ClusterSettings(Settings):
@@ -103,8 +132,8 @@ class Recipe(EpisodeSettings):
     model_config = ConfigDict(extra="allow")  # an algorithm may have a table of its own
 
     algorithm: Annotated[str, _any_case] = "grpo"
-    """`grpo`, `dapo`, `dr_grpo`, `gspo`, `cispo`, `rloo`, `maxrl`, `ppo`, `sft`, `dpo`, `reward`,
-    or a plugin. A table of the same name holds its [settings](algorithms.md)."""
+    """`grpo`, `dapo`, `dr_grpo`, `gspo`, `cispo`, `rloo`, `maxrl`, `distill`, `ppo`, `sft`, `dpo`,
+    `reward`, or a plugin. A table of the same name holds its [settings](algorithms.md)."""
     seed: int = 0
     """Every random choice derives from it."""
     deterministic: bool = False
@@ -126,6 +155,47 @@ class Recipe(EpisodeSettings):
     logging: LoggingSettings = LoggingSettings()
     task_sampler: TaskSamplerChoice = TaskSamplerChoice()
     """What draws the tasks."""
+    guidance: GuidanceSettings = GuidanceSettings()
+    """Help on tasks that always fail. Evaluation never gets it."""
+    mix: tuple[SourceSettings, ...] = ()
+    """Several tasks files and datasets, in place of `tasks.path` and `data`."""
+
+    @property
+    def sources(self) -> dict[str, Self]:
+        """The recipe as it would be with only that source."""
+
+        def alone(source: SourceSettings) -> Self:
+            own = {"agent": source.agent, "rewards": source.rewards}
+            tasks = self.tasks.model_copy(update=source.tasks.model_dump(exclude_defaults=True))
+            changes = {"mix": (), "tasks": tasks, "data": source.data}
+            return self.model_copy(update=changes | {k: v for k, v in own.items() if v is not None})
+
+        return {source.name: alone(source) for source in self.mix}
+
+    @property
+    def for_repairs(self) -> Self:
+        """A mix stands for its first source with a tasks file."""
+        return next((own for own in self.sources.values() if own.tasks.path), self)
+
+    @property
+    def data_names(self) -> list[str]:
+        """Its tasks files and datasets."""
+        return [own.tasks.path or own.data.source or "" for own in self.mix or (self,)]
+
+    @property
+    def has_tasks_file(self) -> bool:
+        return any(own.tasks.path for own in (self, *self.mix))
+
+    @property
+    def longest_row(self) -> int:
+        return max(own.data.max_length for own in self.mix or (self,))
+
+    def max_length_of(self, task: Task) -> int:
+        return next((own for own in self.mix if own.name == task.source), self).data.max_length
+
+    @property
+    def needs_rewards(self) -> bool:
+        return algorithm_named(self.algorithm).needs_rewards
 
     def build_algorithm(self) -> Algorithm:
         """It may load a plugin, so never ask it of a recipe that is read from a run folder."""
@@ -141,20 +211,32 @@ class Recipe(EpisodeSettings):
 
     @property
     def has_episodes(self) -> bool:
-        return self.is_rl or bool(self.tasks.path)
+        return self.is_rl or self.has_tasks_file
 
-    def training_tasks(self, tasks: TaskFile) -> Selection:
-        return self.tasks.of(tasks, "train", examples=not self.is_rl)
+    def training_tasks(self, tasks: TaskFile, source: str | None = None) -> Selection:
+        return self._of(tasks, source, "train", examples=not self.is_rl)
 
-    def warm_start_tasks(self, tasks: TaskFile) -> Selection:
-        return self.tasks.of(tasks, "train", examples=True)
+    def warm_start_tasks(self, tasks: TaskFile, source: str | None = None) -> Selection:
+        found = self._of(tasks, source, "train", examples=True)
+        return found.of_kind("repair", "flag", "unvalidated")
 
     def held_out_tasks(self, tasks: TaskFile) -> Selection:
+        """Each source of a mix has its own split, and `eval.limit` to itself."""
         splits = [self.eval.split] if self.eval.split else ["validation", "test"]
-        return self.tasks.of(tasks, *splits).evenly(self.eval.limit)
+        names = [source.name for source in self.mix] or [None]
+        parts = [self._of(tasks, name, *splits).evenly(self.eval.limit) for name in names]
+        return replace(parts[0], positions=[at for part in parts for at in part.positions])
+
+    def _of(
+        self, tasks: TaskFile, source: str | None, *splits: str, examples: bool = False
+    ) -> Selection:
+        # The tasks file of a mix has been written with each source's hint.
+        settings = TaskSettings() if self.mix else self.tasks
+        return settings.of(tasks, *splits, examples=examples, source=source)
 
     def hint_on(self, tasks: TaskFile) -> str | None:
-        return Selection.of(tasks, "all", hint=self.tasks.hint, examples=True).hints()
+        hint = None if self.mix else self.tasks.hint
+        return Selection.of(tasks, "all", hint=hint, examples=True).hints()
 
     def steps_on(self, tasks: TaskFile) -> int:
         if self.train.steps is not None:
@@ -189,17 +271,18 @@ class Recipe(EpisodeSettings):
                 table.model_dump(exclude_defaults=True) if isinstance(table, Settings) else table
             ):
                 log.warning("[%s] has no effect, because the algorithm is %s", key, name)
-        if self.tasks.path and self.data.source:
-            raise ValueError("tasks.path and data are both set; remove one")
-        if not (self.data.source or (self.tasks.path and algorithm.takes != "pairs")):
-            either = "" if algorithm.takes == "pairs" else "tasks.path to a tasks file, or "
-            raise ValueError(f"{name} has nothing to train on; set {either}data.path to a dataset")
-        if rl and self.data.source and not self.rewards:
-            raise ValueError('prompts need a reward; add [[rewards]] with, say, name = "accuracy"')
-        if self.rewards and not self.has_episodes:
-            raise ValueError(f"rewards: {name} uses none; remove them")
-        if self.warm_start.steps and not self.tasks.path:
+        self._check_mix() if self.mix else self._check_source()
+        if self.warm_start.steps and not self.has_tasks_file:
             raise ValueError("warm_start learns from tasks' fixes; for data, run sft first")
+        if self.guidance != GuidanceSettings() and not (rl and self.has_tasks_file):
+            raise ValueError("guidance is for RL on a tasks file; remove it")
+        agents = {own.agent.name.lower() for own in self.sources.values() or (self,)}
+        if self.guidance.hints and agents == {"repair"}:
+            raise ValueError("guidance.hints: the agent repair reads none; use guidance.sft_weight")
+        if self.task_sampler.name.lower() == "adaptive" and not rl:
+            raise ValueError(f"task_sampler.name: {name} has no rewards to adapt to; remove it")
+        if (self.eval.keep_best or self.eval.patience) and not self.eval.every:
+            raise ValueError("eval.keep_best and eval.patience compare evaluations; set eval.every")
         if self.deterministic and self.cluster.ray:
             raise ValueError("deterministic: Ray does not keep the order of calls; remove one")
         algorithm.check()
@@ -223,6 +306,36 @@ class Recipe(EpisodeSettings):
                 f"model.lora.dropout: {name} compares log-probs of two passes, and "
                 "dropout would bias their ratio. Remove it"
             )
+
+    def _check_source(self) -> None:
+        name, takes = self.algorithm, algorithm_named(self.algorithm).takes
+        if self.tasks.path and self.data.source:
+            raise ValueError("tasks.path and data are both set; remove one")
+        if not (self.data.source or (self.tasks.path and takes != "pairs")):
+            either = "" if takes == "pairs" else "tasks.path to a tasks file, or "
+            raise ValueError(f"{name} has nothing to train on; set {either}data.path to a dataset")
+        if self.is_rl and self.data.source and self.needs_rewards and not self.rewards:
+            raise ValueError('prompts need a reward; add [[rewards]] with, say, name = "accuracy"')
+        if self.rewards and not self.has_episodes:
+            raise ValueError(f"rewards: {name} uses none; remove them")
+
+    def _check_mix(self) -> None:
+        if self.tasks.path or self.data.model_dump(exclude_defaults=True):
+            raise ValueError("with a mix, tasks.path and data belong to its sources; move them")
+        if len(self.sources) < len(self.mix):
+            raise ValueError("mix: two sources have the same name; rename one")
+        if not self.is_rl and len({bool(source.tasks.path) for source in self.mix}) > 1:
+            raise ValueError(f"mix: {self.algorithm} takes tasks files or datasets, and not both")
+        for source, alone in zip(self.mix, self.sources.values(), strict=True):
+            try:
+                if source.agent and not source.tasks.path:
+                    raise ValueError("agent: a dataset's prompts are answered once; remove it")
+                if source.tasks.require_controls or source.tasks.allow_changed_environments:
+                    raise ValueError("tasks: only path, hint and show_tests are a source's own")
+                alone._check_source()
+                alone._check_plugins()
+            except (ValueError, InputError) as error:
+                raise ValueError(f"mix, {source.name}: {error}") from error
 
     @classmethod
     def ready(cls, tables: object, where: str) -> Self:

@@ -50,6 +50,7 @@ def _anchored(value: Any, folder: Path, key: str = "") -> Any:
         }
     if isinstance(value, list):
         return [_anchored(item, folder, key) for item in value]
+    key = key.removeprefix("mix.")  # a source has the tables of a recipe
     if not isinstance(value, str) or key.count(".") > 1:  # deeper ones are a sandbox's variables
         return value
     if key.endswith((".name", ".family", "algorithm")) and ".py:" in value:

@@ -76,6 +76,8 @@ class Findings:
     """Their `source_digest`."""
     origins: set[str] = field(default_factory=set)
     """The tasks that training rows name."""
+    teachers: set[str] = field(default_factory=set)
+    """The models that wrote them."""
     used: dict[tuple[str, str], None] = field(default_factory=dict)
     """What a column was read as, and its name in the data."""
     unused: Counter[str] = field(default_factory=Counter)
@@ -115,6 +117,8 @@ def read_tasks(
             for name in _ORIGINS:
                 if isinstance(cells.get(name), str):
                     findings.origins.add(cells[name])
+            if "task_cluster" in cells and isinstance(cells.get("source_model"), str):
+                findings.teachers.add(cells["source_model"])
         else:
             leaked += question in trained
         task = Task(

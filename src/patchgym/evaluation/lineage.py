@@ -65,8 +65,10 @@ def lineage(models: Sequence[str], tasks: Iterable[Task]) -> dict[str, Any]:
                 seen |= _trained_on(run)
                 if start := run.recipe.get("model", {}).get("name"):
                     pending.append(start)
+                for started in run.events("started"):  # what a teacher has met, it may pass on
+                    pending += started.get("teachers", ())
     overlap = [task.id for task in tasks if seen & _identities(task)]
-    return {"runs": runs, "origins": origins, "trained_on": overlap}
+    return {"runs": runs, "origins": list(dict.fromkeys(origins)), "trained_on": overlap}
 
 
 def _trained_on(run: RunFolder) -> set[str]:

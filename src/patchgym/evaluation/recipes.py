@@ -22,6 +22,7 @@ _PLUGINS: tuple[plugins.Kind, ...] = ("agent", "sandbox", "grader")
 
 def episode_tables(recipe: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """What an evaluation starts from. A plugin that `flags` replace takes its options with it."""
+    recipe = _first_with_tasks(recipe)
     tables = {
         name: recipe[name]
         for name in keys_with(Trait.EPISODE)
@@ -47,7 +48,7 @@ def tables_for_attempts(flags: Mapping[str, Any]) -> dict[str, Any]:
     run, path = run_of(str(model)), Path(str(model)).expanduser()
     if run is None and has_tables(path):  # an export that has left its run behind
         return stored_tables(path, flags)
-    if run and _value(run.recipe, "tasks", "path"):
+    if run and _value(_first_with_tasks(run.recipe), "tasks", "path"):
         return stored_tables(run.path, flags)
     if str(_value(flags, "agent", "name") or "repair").lower() != "repair":
         return {}
@@ -83,6 +84,16 @@ def stored_tables(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
                 f"If you trust it, repeat it with --set {table}.{key}=..."
             )
     return tables
+
+
+def _first_with_tasks(recipe: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A mix plays as its first source with a tasks file does."""
+    for source in recipe.get("mix") or ():
+        if _value(source, "tasks", "path"):
+            own = {key: source.get(key) for key in ("agent", "rewards")}
+            tasks = {**recipe.get("tasks", {}), **{k: v for k, v in source["tasks"].items() if v}}
+            return {**recipe, **{k: v for k, v in own.items() if v is not None}, "tasks": tasks}
+    return recipe
 
 
 def _stored_recipe(folder: Path) -> dict[str, Any]:

@@ -66,7 +66,6 @@ def _as_tries(outcome: Outcome) -> list[Try]:
         return []
     tried = Try(
         call=len(calls) - 1,
-        source="the episode's patch",
         patch=outcome.submission.patch,
         passed=None if grade.reason in UNTESTED else grade.resolved,
         report=grade.detail or grade.reason,

@@ -29,7 +29,7 @@ def check_model(settings: BaselineSettings) -> None:
             raise InputError(f"the agent {settings.agent.name} uses no model; leave --model out")
     elif "name" not in settings.model.model_fields_set:
         raise InputError(f"the agent {settings.agent.name} needs a model; name one with --model")
-    elif _endpoint(settings.model.name) is None:
+    elif endpoint_of(settings.model.name) is None:
         if settings.served_name:
             raise InputError("served_name is for endpoints; remove it, or give a URL as the model")
         plugins.settings_of("sampler", settings.sampler)
@@ -42,7 +42,7 @@ async def open_subject(settings: BaselineSettings) -> AsyncIterator[tuple[Actor,
     if not needs_model(settings.agent):
         yield NoActor(), {"served_name": NO_MODEL}
         return
-    if url := _endpoint(settings.model.name):
+    if url := endpoint_of(settings.model.name):
         key = os.environ.get(API_KEY)
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         name = settings.served_name or await _only_model(url, headers)
@@ -55,7 +55,7 @@ async def open_subject(settings: BaselineSettings) -> AsyncIterator[tuple[Actor,
         yield actor, {"fingerprint": model_fingerprint(model), "dtype": model.dtype}
 
 
-def _endpoint(name: str) -> str | None:
+def endpoint_of(name: str) -> str | None:
     if not name.lower().startswith(("http://", "https://")):
         return None
     try:

@@ -63,13 +63,24 @@ def score_episodes(episodes: Sequence[LogRecord]) -> dict[str, Any]:
 
 def describe_score(score: Mapping[str, Any]) -> str:
     if "graded" not in score:
-        return ", ".join(f"{name} {value:.4f}" for name, value in score.items())
+        return ", ".join(f"{name} {score[name]:.4f}" for name in score if "/" not in name)
     if not score["graded"]:
         return f"nothing was graded ({score['faults']} faults)"
     text = f"resolved {score['resolved']}/{score['graded']} ({score['score']:.0%})"
     if abs(score["reward"] - score["score"]) > 1e-9:
         text += f", mean reward {score['reward']:.3f}"
+    if "teacher_kl" in score:
+        text += f", KL to the teacher {score['teacher_kl']:.3f}"
     return text + (f", {score['faults']} faults left out" if score["faults"] else "")
+
+
+def by_source(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """What a mix reports apart, under keys such as `maths/reward`."""
+    sources: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in values.items():
+        if "/" in key:
+            sources[key.partition("/")[0]][key.partition("/")[2]] = value
+    return sources
 
 
 def merit(score: Mapping[str, Any]) -> tuple[float, ...] | None:

@@ -94,7 +94,7 @@ class Try(Record):
     call: int | None = None
     """The call that it followed."""
     source: str = ""
-    """Where the candidate came from, unless it is that call's reply."""
+    """Where the candidate came from, unless the model wrote it."""
     patch: Blob = b""
     passed: bool | None = None
     """None if it was not tested."""

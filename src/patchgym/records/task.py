@@ -37,6 +37,8 @@ class Task(Record):
     hint: Hint = "none"
     location: Location | None = None
     bug_kind: str = ""
+    source: str | None = None
+    """In a run on a mix, the name of the source that it came from."""
 
     environment: Environment = Field(default_factory=lambda: _NO_ENVIRONMENT)
     files: dict[str, Blob] = Field(default_factory=dict)

@@ -51,10 +51,11 @@ class _Group:
 class Scorer:
     """The weighted sum of reward functions, each of which sees a whole group at once."""
 
-    def __init__(self, choices: Sequence[RewardChoice]) -> None:
+    def __init__(self, choices: Sequence[RewardChoice], *, optional: bool = False) -> None:
+        """If they are `optional` and there are none, every answer to a plain prompt earns 0."""
+        self._optional = optional
         thread = ThreadPoolExecutor(1, "patchgym-rewards")  # one, so none need be thread-safe
         self._rewards = [_Reward(choice, thread) for choice in choices]
-        self.state = TrainerState()
 
     def __bool__(self) -> bool:
         return bool(self._rewards)
@@ -66,12 +67,15 @@ class Scorer:
         episodes: Sequence[Episode] = (),
         grades: Sequence[Grade | None] = (),
         decode: Decode | None = None,
+        state: TrainerState | None = None,
     ) -> list[Grade]:
         """`grades` are the grader's, to which the rewards are added. A plain prompt has none."""
+        if not self._rewards and self._optional:
+            return [Grade(reward=0.0, reason="scored") for _ in completions]
         if not self._rewards:
             raise InputError(f"{task.id} is a plain prompt and needs a reward; add [[rewards]]")
         grades = grades or [None] * len(completions)
-        group = _group(task, completions, episodes, grades, decode, self.state)
+        group = _group(task, completions, episodes, grades, decode, state)
         parts = [await reward.score(group) for reward in self._rewards]
         return list(map(self._grade, zip(*parts, strict=True), grades))
 

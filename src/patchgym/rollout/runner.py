@@ -15,7 +15,7 @@ from contextlib import (
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, zip_longest
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 from pydantic import Field
 
@@ -29,7 +29,7 @@ from patchgym.concurrency import cores, map_bounded
 from patchgym.errors import FaultError, faults_as
 from patchgym.protocols import AgentProgram, Model, Sandbox
 from patchgym.records import Call, Episode, Fault, Grade, Outcome, Submission, Task
-from patchgym.rewards.scoring import Scorer
+from patchgym.rewards.scoring import Scorer, TrainerState
 from patchgym.rollout.actors import Actor, Job, RecordedModel, SamplerActor
 from patchgym.rollout.watch import run_agent
 from patchgym.settings import Settings
@@ -147,6 +147,11 @@ class _Slots:
                 turn.set_result(None)
 
 
+class Player(NamedTuple):
+    agent: AgentProgram
+    scorer: Scorer
+
+
 @dataclass
 class Runner:
     bench: Workbench
@@ -154,6 +159,8 @@ class Runner:
     settings: RolloutSettings
     budgets: Budgets
     scorer: Scorer = field(default_factory=lambda: Scorer(()))
+    sources: Mapping[str, Player] = field(default_factory=dict)
+    """In a mix, each source has its own agent and rewards."""
 
     def __post_init__(self) -> None:
         settings, sandboxes = self.settings, self.bench.sandboxes
@@ -162,6 +169,10 @@ class Runner:
         self.gradings = settings.gradings or (cores() if sandboxes.shares_cores else self.width)
         self._grading = _Slots(self.gradings)
         self._room = asyncio.Semaphore(self.width)  # shared by calls of `run` that overlap
+        self.trainer_state = TrainerState()
+
+    def player_of(self, task: Task) -> Player:
+        return self.sources.get(task.source or "", Player(self.agent, self.scorer))
 
     async def run(
         self, jobs: Sequence[Job], actor: Actor, *, on_outcome: OnOutcome | None = None
@@ -182,7 +193,9 @@ class Runner:
                 await self.retrying(partial(self._play, play, actor), play.note)
                 if play.task.kind != "prompt":
                     await self._grade_once(play, grades)
-            if play.task.kind == "prompt" or (self.scorer and play.episode.calls):
+            if play.task.kind == "prompt" or (
+                self.player_of(play.task).scorer and play.episode.calls
+            ):
                 groups[play.job.group].append(play)
             else:
                 conclude(play)
@@ -222,15 +235,16 @@ class Runner:
 
     def staged(self, task: Task) -> AbstractAsyncContextManager[tuple[Task, Sandbox]]:
         """Where the agent stands, with the folders that its program needs."""
-        mounts = getattr(self.agent, "mounts", {})
+        agent = self.player_of(task).agent
+        mounts = getattr(agent, "mounts", {})
         if task.kind == "unvalidated":
             return self.bench.example(task, mounts)
-        if getattr(self.agent, "runs_tests", False):
+        if getattr(agent, "runs_tests", False):
             task = task.with_own_tests()
         return self.bench.staged(task, mounts)
 
     async def _act(self, play: _Play, sandbox: Sandbox, model: RecordedModel) -> str | None:
-        agent = answer_once if play.task.kind == "prompt" else self.agent
+        agent = answer_once if play.task.kind == "prompt" else self.player_of(play.task).agent
         if play.job.attempts and isinstance(agent, SpendsAttempts):
             agent = partial(agent.attempt, attempts=play.job.attempts)
         ended, time_s = "fault", self.budgets.time_s
@@ -272,7 +286,10 @@ class Runner:
         texts, episodes = [each.completion for each in group], [each.episode for each in group]
         graded = [each.grade for each in group]
         decode = actor.chat.written if isinstance(actor, SamplerActor) else None
-        score = partial(self.scorer.score, group[0].job.task, texts, episodes, graded, decode)
+        task, state = group[0].job.task, self.trainer_state
+        score = partial(
+            self.player_of(task).scorer.score, task, texts, episodes, graded, decode, state
+        )
         grades = await self.retrying(score, *(each.note for each in group))
         for play, grade in zip_longest(group, grades or ()):
             play.grade = grade
@@ -282,7 +299,8 @@ class Runner:
 
         async def once() -> list[Call]:
             async with self.staged(task) as (staged, sandbox):
-                return await demonstration(self.agent, staged, sandbox, chat, self.budgets)
+                agent = self.player_of(task).agent
+                return await demonstration(agent, staged, sandbox, chat, self.budgets)
 
         faults: list[FaultError] = []
         if (calls := await self.retrying(once, faults.append)) is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Self
 
 from patchgym import plugins
 from patchgym.agents.model import Budgets
@@ -12,7 +13,7 @@ from patchgym.plugins import Choice
 from patchgym.protocols import Sampler
 from patchgym.rewards.scoring import RewardChoice, Scorer
 from patchgym.rollout.actors import SamplerActor
-from patchgym.rollout.runner import RolloutSettings, Runner
+from patchgym.rollout.runner import Player, RolloutSettings, Runner
 from patchgym.sampling.settings import SamplingSettings
 from patchgym.sandbox.pool import Sandboxes, SandboxSettings
 from patchgym.settings import Settings
@@ -42,15 +43,28 @@ class EpisodeSettings(Settings):
     chat: ChatSettings = ChatSettings()
     rollout: RolloutSettings = RolloutSettings()
 
+    @property
+    def sources(self) -> dict[str, Self]:
+        """By name, the settings of each source of a mix."""
+        return {}
+
+    @property
+    def needs_rewards(self) -> bool:
+        return True
+
 
 @asynccontextmanager
 async def open_runner(settings: EpisodeSettings) -> AsyncIterator[Runner]:
-    agent = plugins.build("agent", settings.agent)
+    def player(own: EpisodeSettings) -> Player:
+        scorer = Scorer(own.rewards, optional=not settings.needs_rewards)
+        return Player(plugins.build("agent", own.agent), scorer)
+
+    sources = {name: player(own) for name, own in settings.sources.items()}
+    agent, scorer = next(iter(sources.values()), None) or player(settings)
     grader = plugins.build("grader", settings.grader) if settings.grader else None
-    scorer = Scorer(settings.rewards)
     async with Sandboxes(settings.sandbox) as sandboxes:
         bench = Workbench(sandboxes, grader)
-        yield Runner(bench, agent, settings.rollout, settings.budgets, scorer)
+        yield Runner(bench, agent, settings.rollout, settings.budgets, scorer, sources)
 
 
 def needs_model(agent: Choice) -> bool:

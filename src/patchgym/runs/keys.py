@@ -29,7 +29,7 @@ class Trait(Flag):
 
 _KEYS = {
     Trait.SPEED: "rollout model.threads sampler.urls sandbox.capacity sandbox.hosts",
-    Trait.RESUMES: """cluster learner logging sampler sandbox budgets eval.every
+    Trait.RESUMES: """cluster learner logging sampler sandbox budgets eval.every eval.patience
         model.device model.dtype model.gradient_checkpointing
         agent.mounts agent.program agent.in_image data.path data.eval_path
         tasks.path tasks.allow_changed_environments tasks.require_controls
@@ -42,7 +42,7 @@ _KEYS = {
     Trait.EPISODE: "agent sampling budgets chat sandbox grader rewards",
     Trait.REACHES_OUTSIDE: """sandbox.hosts sandbox.run_options sandbox.build_network sandbox.env
         agent.mounts agent.program chat.template""",
-    Trait.PATH: "model.name chat.template agent.mounts sampler.folder",
+    Trait.PATH: "model.name chat.template agent.mounts sampler.folder distill.teacher",
     Trait.PROGRAM: "agent.program sampler.python",
 }
 

@@ -37,6 +37,7 @@ class Selection(Sequence[Task]):
         hint: Hint | None = None,
         show_tests: bool = False,
         examples: bool = False,
+        source: str | None = None,
     ) -> Self:
         """The first of these splits that has tasks. `all` is the whole file.
 
@@ -44,10 +45,15 @@ class Selection(Sequence[Task]):
         """
         entries: Sequence[Entry | Task] = tasks.entries if isinstance(tasks, TaskFile) else tasks
         usable = [at for at, each in enumerate(entries) if examples or each.kind != "unvalidated"]
+        usable = [at for at in usable if source in (None, entries[at].source)]
         present = {"all", *(entries[at].split for at in usable)}
         split = next((split for split in splits if split in present), None)
         positions = [at for at in usable if split in ("all", entries[at].split)]
         return cls(tasks, entries, positions, hint, show_tests)
+
+    @property
+    def ids(self) -> list[str]:
+        return [self.entries[at].id for at in self.positions]
 
     def evenly(self, limit: int | None) -> Self:
         """At most this many, and always the same ones."""

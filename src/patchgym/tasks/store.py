@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 MAX_LINE_BYTES = 256 * 2**20
-_FRONT = {"id", "kind", "repo", "split", "location"}
+_FRONT = {"id", "kind", "repo", "split", "location", "source"}
 _FRONT_END = b",\t"  # a tab is white space to JSON, and never stands bare inside its strings
 _NO_CREDENTIALS = "a URL of its environment holds credentials; give them to git's credential helper"
 
@@ -40,6 +40,7 @@ class Entry(NamedTuple):
     split: Split
     cluster: str
     kind: str
+    source: str | None = None
 
 
 def write_tasks(
@@ -187,7 +188,9 @@ class TaskFile(Sequence[Task]):
                 raise self._error(number, f"line {first} has the id {task.id!r} too; rename one")
             self._positions[task.id] = len(self.entries)
             self._places.append((number, offset))
-            self.entries.append(Entry(task.id, task.repo, task.split, task.cluster, task.kind))
+            self.entries.append(
+                Entry(task.id, task.repo, task.split, task.cluster, task.kind, task.source)
+            )
         self.digest = digest.hexdigest()
 
     def _task_lines(self) -> Iterator[tuple[int, int, bytes]]:

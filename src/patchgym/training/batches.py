@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -12,11 +12,11 @@ from patchgym.chat.rows import RowWriter
 from patchgym.chat.template import Chat
 from patchgym.concurrency import map_bounded
 from patchgym.data.columns import Takes
-from patchgym.learner.terms import Row
+from patchgym.learner.terms import Row, Term
 from patchgym.records import Call, Message, Task
 from patchgym.rollout.groups import Group
 from patchgym.rollout.runner import Runner
-from patchgym.training.task_sampler import TaskSampler
+from patchgym.training.task_sampler import Draws
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,8 @@ class Batch:
     groups: Sequence[Group] = field(default_factory=list)
     current: Call | None = None
     """A call that the current weights sampled, to compare sampler and trainer on."""
+    guidance: Sequence[Term] = ()
+    """The SFT loss on the gold patches of groups that failed whole."""
 
 
 class BatchSource(Protocol):
@@ -41,24 +43,24 @@ class BatchSource(Protocol):
 class Rows:
     """The rows of a dataset."""
 
-    tasks: TaskSampler
+    tasks: Draws
     size: int
     takes: Takes
     chat: Chat
-    max_length: int
+    max_length: Callable[[Task], int]
 
     async def batch_at(self, cursor: int) -> Batch:
         await asyncio.sleep(0)  # where a signal stops the run
         tasks = [self.tasks.draw(cursor + at) for at in range(self.size)]
-        read = partial(example_of, takes=self.takes, chat=self.chat, max_length=self.max_length)
-        return Batch(tasks, list(map(read, tasks)))
+        examples = [example_of(t, self.takes, self.chat, self.max_length(t)) for t in tasks]
+        return Batch(tasks, examples)
 
 
 @dataclass(frozen=True)
 class Demonstrations:
     """The agent's own episodes, with the model's part played from the gold patch."""
 
-    tasks: TaskSampler
+    tasks: Draws
     size: int
     runner: Runner
     chat: Chat

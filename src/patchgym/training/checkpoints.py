@@ -29,6 +29,7 @@ class State(BaseModel):
     cursor: int = 0
     """How many tasks were drawn after the warm start."""
     task_sampler: dict[str, Any] = {}
+    hints: dict[str, int] = {}
     policy_version: int = 0
     policy_digest: str = ""
     scores: dict[str, dict[str, Any]] = {}
@@ -63,8 +64,9 @@ def save(folder: RunWriter, state: State, write_learner: Callable[[Path], None])
         (draft / "state.json").write_text(checkpoint.model_dump_json(indent=1))
 
 
-def prune(folder: RunWriter, keep: int) -> None:
-    remove_whole(_listed(folder)[:-keep], folder.checkpoints_path / _PARTIAL)
+def prune(folder: RunWriter, keep: int, best: int | None = None) -> None:
+    older = set(_listed(folder)[:-keep]) - set(_listed(folder, best)[-1:])
+    remove_whole(sorted(older), folder.checkpoints_path / _PARTIAL)
 
 
 def set_aside_later(folder: RunWriter, resumed: Path) -> None:
@@ -95,6 +97,18 @@ def newest(folder: RunFolder) -> tuple[Path, Checkpoint] | None:
     return None
 
 
+def of_step(folder: RunFolder, step: int) -> tuple[Path, Checkpoint]:
+    """The best step's, which is never pruned."""
+    try:
+        [path] = _listed(folder, step)[-1:]
+        return path, _checked(folder, path)
+    except (OSError, ValueError):
+        raise InputError(
+            f"the checkpoint of step {step}, which scored best, is damaged or missing in "
+            f"{folder.checkpoints_path}; restore it from a copy"
+        ) from None
+
+
 def is_final(folder: RunFolder, state: State) -> bool:
     """Whether the run ended on this state, and its model is there."""
     ends = [(event["steps"], event["policy_digest"]) for event in folder.events("finished")]
@@ -105,8 +119,9 @@ def _serial(path: Path) -> int:
     return int(path.name.partition("-")[0])
 
 
-def _listed(folder: RunFolder) -> list[Path]:
-    found = (path for path in folder.checkpoints_path.glob("*") if _NAME.fullmatch(path.name))
+def _listed(folder: RunFolder, step: int | None = None) -> list[Path]:
+    paths = folder.checkpoints_path.glob("*" if step is None else f"*-step-{step}")
+    found = (path for path in paths if _NAME.fullmatch(path.name))
     return sorted(found, key=_serial)
 
 

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from patchgym.config.recipe import Recipe
-from patchgym.evaluation.summary import describe_score
+from patchgym.evaluation.summary import by_source, describe_score
 from patchgym.records.episode import CAUSES
 from patchgym.rollout.runner import OnOutcome
 
@@ -21,6 +21,7 @@ _SHOWN = {
     "reward": "reward {reward:.3f}",
     "mixed_groups": "mixed {mixed_groups:.0f}/{groups:.0f}",
     "entropy": "entropy {entropy:.2f}",
+    "teacher_kl": "teacher KL {teacher_kl:.3f}",
     "reply_tokens": "reply {reply_tokens:.0f} tokens",
     "faults": "faults {faults:.0f}",
     "logprob_gap": "gap {logprob_gap:.1e}",
@@ -47,7 +48,7 @@ def summary(recipe: Recipe, out: Path | str, steps: int | None, hint: str | None
     rows = {
         "algorithm": recipe.algorithm,
         "model": model.name + (f", LoRA rank {model.lora.rank}" if model.lora.enabled else ""),
-        "data": f"{recipe.tasks.path or recipe.data.source}" + (f", hint: {hint}" if hint else ""),
+        "data": ", ".join(recipe.data_names) + (f", hint: {hint}" if hint else ""),
         **length,
         "output": out,
         "device": f"{model.device}, {model.dtype}",
@@ -67,12 +68,15 @@ class Display:
         shown = [text.format(**values) for name, text in _SHOWN.items() if name in values]
         shares = {cause.replace("_", " "): values.get(f"{cause}_share") for cause in CAUSES}
         shown += [f"{name} {share:.0%}" for name, share in shares.items() if share]
+        shown += [f"{name} {own['reward']:.2f}" for name, own in by_source(values).items()]
         label = "step" if phase == "train" else phase.replace("_", " ")
         log.info("%s %d/%d  %s  %s left", label, step, total, "  ".join(shown),
                  format_training_time(left))  # fmt: skip
 
     def score(self, stage: str, score: Mapping[str, Any]) -> None:
         log.info("held out, %s: %s%s", stage.replace("_", " "), describe_score(score), self._hint)
+        for name, own in by_source(score).items():
+            log.info("  %s: %s", name, describe_score(own))
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from patchgym import plugins
 from patchgym.config.recipe import Recipe
 from patchgym.distributed.cluster import ranks_of
 from patchgym.errors import InputError
+from patchgym.evaluation.subjects import endpoint_of
 from patchgym.learner.memory import estimate_memory
 from patchgym.models.locating import locate_model
 from patchgym.models.settings import ModelSettings
@@ -20,12 +21,13 @@ _DATA_SUFFIXES = (".json", ".jsonl", ".csv", ".parquet")
 
 def plan(recipe: Recipe, out: Path | None) -> tuple[dict[str, Any], str]:
     """As data, and as text. It needs no GPU, and downloads nothing."""
-    _check_paths(recipe)
+    for own in recipe.sources.values() or (recipe,):
+        _check_paths(own)
     mesh, ranks = recipe.learner.mesh, ranks_of(recipe)
     if ranks == 1 and not recipe.cluster.ray:  # torchrun will start as many as the mesh needs
         ranks = mesh.replicate * (mesh.shard or 1)
     replicate, shard = mesh.shape(ranks)
-    context = recipe.budgets.context if recipe.tasks.path else recipe.data.max_length
+    context = recipe.budgets.context if recipe.has_tasks_file else recipe.longest_row
     estimate = estimate_memory(
         recipe.model,
         recipe.learner,
@@ -56,6 +58,8 @@ def plan(recipe: Recipe, out: Path | None) -> tuple[dict[str, Any], str]:
 def _check_paths(recipe: Recipe) -> None:
     """Refuse a path that the run would refuse. For its tasks and data, see `_notes`."""
     locate_model(recipe.model)
+    if (teacher := recipe.build_algorithm().teacher) and not endpoint_of(teacher):
+        locate_model(ModelSettings(name=teacher))
     if (template := recipe.chat.template) and not os.path.isfile(template):
         raise InputError(f"chat.template: there is no file at {template}; name a Jinja file")
     if not recipe.has_episodes:
@@ -79,8 +83,8 @@ def _notes(recipe: Recipe) -> Iterator[str]:
         if not os.path.exists(path):
             yield f"{path} does not exist yet"
     longest = recipe.budgets.context
-    if not recipe.tasks.path:  # data.max_length bounds only the prompt
-        longest = min(longest, recipe.data.max_length + recipe.sampling.max_tokens)
+    if not recipe.has_tasks_file:  # data.max_length bounds only the prompt
+        longest = min(longest, recipe.longest_row + recipe.sampling.max_tokens)
     sampler = plugins.settings_of("sampler", recipe.sampler) if recipe.has_episodes else None
     for key in ("context", "cache_tokens"):
         if (room := getattr(sampler, key, None)) and room < longest:
@@ -92,6 +96,8 @@ def _notes(recipe: Recipe) -> Iterator[str]:
 
 def _data_paths(recipe: Recipe) -> Iterator[str]:
     """Those that cannot be the name of a dataset on the hub."""
+    for own in recipe.sources.values():
+        yield from _data_paths(own)
     if recipe.tasks.path:
         yield recipe.tasks.path
     for name in filter(None, (recipe.data.path, recipe.data.eval_path)):

@@ -11,12 +11,15 @@ from patchgym.runs.folder import RunFolder
 from patchgym.tasks.kept import is_partial
 from patchgym.tasks.selection import Selection, only_for_sft
 from patchgym.tasks.store import TaskFile
-from patchgym.training.rows import write_rows
+from patchgym.training.mixture import join_sources
+from patchgym.training.rows import describe_rows, write_rows
 
 log = logging.getLogger(__name__)
 
 
 def open_tasks(recipe: Recipe, chat: Chat, scratch: Path) -> TaskFile:
+    if recipe.mix:
+        return _mixed_tasks(recipe, chat, scratch)
     path = recipe.tasks.path
     tasks = TaskFile(path) if path else write_rows(recipe, chat, scratch / "tasks.jsonl")
     source = recipe.tasks.path or recipe.data.source
@@ -29,6 +32,27 @@ def open_tasks(recipe: Recipe, chat: Chat, scratch: Path) -> TaskFile:
                 "Use more tasks, or other shares for the splits"
             )
     return tasks
+
+
+def _mixed_tasks(recipe: Recipe, chat: Chat, scratch: Path) -> TaskFile:
+    sources = {}
+    for name, own in recipe.sources.items():
+        tasks = open_tasks(own, chat, scratch / name)
+        if own.data.source:
+            log.info("%-10s %s\n%s", "source", name, describe_rows(own, chat, tasks))
+        sources[name] = own.tasks.of(tasks, "all", examples=True)
+    return join_sources(sources, scratch / "tasks.jsonl")
+
+
+def check_validation(recipe: Recipe, tasks: TaskFile) -> None:
+    """To choose a step by its score is tuning, so it may not see the test split."""
+    if recipe.eval.keep_best or recipe.eval.patience:
+        scored = recipe.held_out_tasks(tasks)
+        if {scored.entries[at].split for at in scored.positions} != {"validation"}:
+            raise InputError(
+                "eval.keep_best and eval.patience choose by the validation split, and the run "
+                "scores another, or none. Make the tasks with one, or set data.eval_fraction"
+            )
 
 
 def _check_examples(recipe: Recipe, tasks: TaskFile) -> None:
@@ -53,7 +77,7 @@ def _check_examples(recipe: Recipe, tasks: TaskFile) -> None:
 
 def stored_tasks(recipe: Recipe, folder: RunFolder | None) -> TaskFile | None:
     """The run's own copy, if that serves a resume."""
-    if not (folder and folder.tasks_path.exists()):
+    if recipe.mix or not (folder and folder.tasks_path.exists()):
         return None
     if recipe.tasks.path:
         if Path(recipe.tasks.path).exists():

@@ -24,11 +24,13 @@ from patchgym.tasks.kept import KeptTasks
 from patchgym.tasks.store import TaskFile
 from patchgym.training import checkpoints
 from patchgym.training import resume as resuming
+from patchgym.training.best import is_out_of_patience
 from patchgym.training.display import summary
-from patchgym.training.inputs import open_tasks, stored_tasks
+from patchgym.training.inputs import check_validation, open_tasks, stored_tasks
 from patchgym.training.loop import Loop
 from patchgym.training.rows import describe_rows
-from patchgym.training.run import Run, TrainResult
+from patchgym.training.run import Run, TrainResult, build_task_sampler
+from patchgym.training.teacher import open_teacher
 from patchgym.training.weight_sync import WeightSync
 
 log = logging.getLogger(__name__)
@@ -70,16 +72,20 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
         tasks = stored_tasks(recipe, folder) or open_tasks(recipe, chat, scratch)
         if not folder:
             _refuse_other_tasks(out / "tasks.jsonl", tasks)
+            build_task_sampler(recipe, tasks, {})  # it may refuse what it is to start from
+        check_validation(recipe, tasks)
         hint, steps = recipe.hint_on(tasks), recipe.steps_on(tasks)
         _announce(recipe, out, steps, hint)
         if recipe.data.source:
             log.info("%s", describe_rows(recipe, chat, tasks))
+        algorithm = recipe.build_algorithm()
         facts: dict[str, Any] = {
             "algorithm": recipe.algorithm,
             "model": recipe.model.name,
             "model_fingerprint": model_fingerprint(recipe.model),
             "tasks_digest": tasks.digest,
             "source_tasks": tasks.manifest.get("source_tasks", []),
+            "teachers": [*tasks.manifest.get("teachers", ()), *filter(None, [algorithm.teacher])],
             "hint": hint,
             "chat": chat.as_saved(),
         }
@@ -88,12 +94,15 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
             if newest := checkpoints.newest(folder):
                 saved, state, commit = newest[0], newest[1].state, as_commit(newest[1].commit)
             resuming.refuse_lost_steps(folder, steps, state.step)
-            finished = state.step == steps and checkpoints.is_final(folder, state)
+            is_over = state.step == steps or is_out_of_patience(recipe.eval, state.scores)
+            finished = is_over and checkpoints.is_final(folder, state)
             if finished and rank_count() == 1:  # others await orders
                 resuming.warn_of_idle_changes(folder, recipe)
-                return TrainResult.of(folder, state, hint)
+                return TrainResult.of(recipe, folder, state, hint)
 
-        runner, actor = None, None
+        runner, actor, teacher = None, None, None
+        if algorithm.teacher:
+            teacher = stack.enter_context(open_teacher(algorithm.teacher, model, recipe.learner))
         if recipe.has_episodes:
             runner = cluster.spread(await stack.enter_async_context(open_runner(recipe)), recipe)
             environments = await prepare_repositories(tasks, runner.bench)
@@ -105,7 +114,7 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
             actor = await stack.enter_async_context(
                 open_actor(model, cluster.sampler(recipe), recipe, recipe.deterministic)
             )
-        head, watch = recipe.build_algorithm().head, cluster.check_ranks
+        head, watch = algorithm.head, cluster.check_ranks
         learner = stack.enter_context(
             open_learner(model, recipe.learner, seed=recipe.seed, head=head, watch=watch)
         )
@@ -125,7 +134,7 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
         run.start(saved, **facts)
         try:
             sync = WeightSync(actor, learner, recipe.gap_limit) if actor else None
-            await Loop(run, chat, runner, sync).train()
+            await Loop(run, chat, runner, sync, teacher).train()
         except (asyncio.CancelledError, Exception) as error:
             run.stop(error)
             raise
@@ -136,7 +145,7 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
                 "there is nothing to learn; see what the model answers with `patchgym view %s`",
                 out,
             )
-        return TrainResult.of(folder, state, hint)
+        return TrainResult.of(recipe, folder, state, hint)
 
 
 def _announce(recipe: Recipe, out: Path, steps: int, hint: str | None) -> None:

@@ -5,18 +5,19 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 
 import torch
 
-from patchgym.algorithms.base import Algorithm, Policy
+from patchgym.algorithms.base import Algorithm, Policy, Score
 from patchgym.algorithms.sft import Sft
 from patchgym.chat.template import Chat
 from patchgym.concurrency import task_group
-from patchgym.evaluation.scoring import score_outcomes
 from patchgym.rewards.scoring import TrainerState
 from patchgym.rollout.runner import Runner, Stopwatch
 from patchgym.training import held_out
 from patchgym.training.batches import Batch, BatchSource, Demonstrations, Rows
+from patchgym.training.mixture import reported_apart
 from patchgym.training.rollouts import AsyncRollouts, Rollouts
 from patchgym.training.run import Run
 from patchgym.training.weight_sync import WeightSync
@@ -35,8 +36,15 @@ class Loop:
     Rows of data need no `runner`, and a run that samples nothing needs no `sync`.
     """
 
-    def __init__(self, run: Run, chat: Chat, runner: Runner | None, sync: WeightSync | None):
-        self.run, self.chat, self.runner, self.sync = run, chat, runner, sync
+    def __init__(
+        self,
+        run: Run,
+        chat: Chat,
+        runner: Runner | None,
+        sync: WeightSync | None,
+        teacher: Score | None = None,
+    ) -> None:
+        self.run, self.chat, self.runner, self.sync, self.teacher = run, chat, runner, sync, teacher
         self.recipe, self.state, self.learner = run.recipe, run.state, run.learner
         self.clock = Stopwatch()
         threads = self.learner.model.threads or 1  # OpenMP keeps a count for each thread
@@ -49,11 +57,12 @@ class Loop:
             async with task_group() as in_flight:
                 main = Stage(run.algorithm, self._source(in_flight), run.finish_step)
                 await self.evaluate()
-                if run.is_warming:
+                if run.is_warming or run.is_at_its_best:
                     run.checkpoint_if_due()
+                if run.is_warming:
                     await self.take_steps(self._warm_start(), lambda: run.is_warming)
                     run.checkpoint()
-                await self.take_steps(main, lambda: self.state.step < run.steps)
+                await self.take_steps(main, lambda: not run.is_over)
 
     async def take_steps(self, stage: Stage, unfinished: Callable[[], bool]) -> None:
         samples = stage.algorithm.takes == "rollouts"
@@ -61,7 +70,11 @@ class Loop:
         while unfinished():
             with self.clock.timing("rollout" if samples else "batch"):
                 batch = await stage.source.batch_at(self.run.cursor)
-            if self.sync and batch.examples and not self.recipe.train.max_staleness:
+            if (
+                self.sync
+                and (batch.examples or batch.guidance)
+                and not self.recipe.train.max_staleness
+            ):
                 with self.clock.timing("update"):
                     await self.sync.pause()
             await self._aside(partial(self.learn, stage, batch))
@@ -80,18 +93,23 @@ class Loop:
     def update(self, algorithm: Algorithm, batch: Batch) -> dict[str, float]:
         temperature = self.recipe.sampling.temperature if batch.groups else 1.0
         score = partial(self.learner.score, temperature=temperature)
-        policy = Policy(score, partial(score, reference=True), self.state.policy_version)
+        reference = partial(score, reference=True)
+        policy = Policy(score, reference, self.state.policy_version, self.teacher)
         terms = algorithm.terms(batch.examples, policy) if batch.examples else []
 
-        values, gap = self.learner.backward(terms, temperature=temperature) if terms else {}, {}
+        def backward() -> dict[str, float]:
+            values = self.learner.backward(terms, temperature=temperature) if terms else {}
+            if batch.guidance:
+                values["guidance_loss"] = self.learner.backward(batch.guidance)["loss"]
+            return values
+
+        values, gap = backward(), {}
         if self.sync and batch.current:  # before any weight changes
             gap["logprob_gap"] = self.sync.checked_gap(values.get("logprob_gap"), batch.current)
-        if terms:
+        if values:
             values |= self.learner.apply()
             for _ in range(algorithm.train.updates - 1 if batch.groups else 0):
-                values = (
-                    self.learner.backward(terms, temperature=temperature) | self.learner.apply()
-                )
+                values = backward() | self.learner.apply()
         return values | gap
 
     async def sync_weights(self, needed: bool = True) -> None:
@@ -101,7 +119,7 @@ class Loop:
     async def evaluate(self) -> None:
         run, (name, tasks) = self.run, self.run.due_for_evaluation()
         if self.runner:  # this comes before each step
-            self.runner.scorer.state = TrainerState(self.state.step, run.steps)
+            self.runner.trainer_state = TrainerState(self.state.step, run.steps)
         if tasks and self.runner and self.sync:
             await self.sync_weights()
             await self.sync.start_afresh()
@@ -110,14 +128,18 @@ class Loop:
                 await self.sync.check(self.state.policy_version)
             for task, outcome in played:
                 run.log_episode(task, outcome, "eval", self.state.step, stage=name)
-            run.record_score(name, score_outcomes(outcome for _, outcome in played))
+            score = partial(held_out.score, recipe=self.recipe, teacher=self.teacher)
+            run.record_score(name, score(played) | reported_apart(played, itemgetter(0), score))
         elif tasks:
-            run.record_score(name, held_out.measure(tasks, self.recipe, self.learner, self.chat))
+            score = partial(
+                held_out.measure, recipe=self.recipe, learner=self.learner, chat=self.chat
+            )
+            run.record_score(name, score(tasks) | reported_apart(tasks, lambda task: task, score))
 
     def _source(self, in_flight: asyncio.TaskGroup) -> BatchSource:
         run, runner, train = self.run, self.runner, self.recipe.train
         if runner is None:
-            takes, max_length = run.algorithm.takes, self.recipe.data.max_length
+            takes, max_length = run.algorithm.takes, self.recipe.max_length_of
             return Rows(run.task_sampler, train.batch_size, takes, self.chat, max_length)
         if not (self.recipe.is_rl and self.sync):
             return Demonstrations(run.task_sampler, train.batch_size, runner, self.chat)

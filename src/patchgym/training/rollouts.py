@@ -29,7 +29,8 @@ class Rollouts:
             if calls := trusted_calls(groups):
                 useful = list(filter(self.algorithm.learns_from, groups))
                 current = await self.sync.current_call(calls, version)
-                return Batch([group.task for group in groups], useful, groups, current)
+                guidance = await self.run.guidance.terms(groups, self.runner, self.sync.actor.chat)
+                return Batch([group.task for group in groups], useful, groups, current, guidance)
             await self.sync.check(version)  # an outage must not cost these tasks their turn
             self.run.pass_over(groups)
             cursor += len(groups)
@@ -59,7 +60,8 @@ class Rollouts:
         return [(group, [next(outcomes) for _ in group]) for group in batch]
 
     def _jobs_at(self, place: int) -> list[Job]:
-        task, size = self.run.task_sampler.draw(place), self.train.group_size
+        task = self.run.guidance.hinted(self.run.task_sampler.draw(place))
+        size = self.train.group_size
         return group_jobs(task, f"{place:06d}", size, self.run.recipe.seed, self.state.step)
 
 

@@ -158,6 +158,7 @@ class _Intake:
             "source": self.recipe.data.source,
             "source_digest": self.findings.digest,
             "source_tasks": sorted(self.findings.origins),
+            "teachers": sorted(self.findings.teachers),
             "dropped": dict(self.dropped),
             "columns": columns,
         }

@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +17,21 @@ from patchgym.files import noted_on, remove_whole, replacing, writing
 from patchgym.learner.learner import Learner
 from patchgym.models.saving import save_chat
 from patchgym.records import Outcome, Task, derive_seed
-from patchgym.rollout.groups import Group, reward_mismatches, rollout_metrics
+from patchgym.rollout.groups import Group, reward_mismatches, rollout_metrics, trusted_calls
 from patchgym.runs.folder import RunFolder, file_digests
 from patchgym.runs.sinks import Sinks
 from patchgym.runs.writer import RunWriter
 from patchgym.tasks.kept import KeptTasks
+from patchgym.tasks.store import TaskFile
 from patchgym.training import checkpoints
 from patchgym.training.batches import Batch
+from patchgym.training.best import is_out_of_patience, kept_step
 from patchgym.training.checkpoints import State
 from patchgym.training.display import Display
+from patchgym.training.guidance import Guidance
+from patchgym.training.mixture import Mixture, reported_apart
 from patchgym.training.resume import record_changes
-from patchgym.training.task_sampler import TaskSampler
+from patchgym.training.task_sampler import Draws, TaskSampler
 
 log = logging.getLogger(__name__)
 
@@ -44,11 +49,25 @@ class TrainResult:
     """Held-out results by stage: `start`, `warm_start`, `step N`."""
     faults: dict[str, int]
     hint: str | None
+    best_step: int | None = None
+    """With `eval.keep_best`, the step whose weights the model has."""
 
     @classmethod
-    def of(cls, folder: RunFolder, state: State, hint: str | None) -> "TrainResult":
-        places = folder.path, folder.model_path
-        return cls(state.step, state.policy_digest, *places, state.scores, state.faults, hint)
+    def of(cls, recipe: Recipe, folder: RunFolder, state: State, hint: str | None) -> "TrainResult":
+        places, best = (folder.path, folder.model_path), kept_step(recipe.eval, state.scores)
+        return cls(state.step, state.policy_digest, *places, state.scores, state.faults, hint, best)
+
+
+def build_task_sampler(recipe: Recipe, tasks: TaskFile, state: dict[str, Any]) -> Draws:
+    def build(source: str | None, own: dict[str, Any]) -> TaskSampler:
+        seed = derive_seed(recipe.seed, "train", *filter(None, [source]))
+        training = recipe.training_tasks(tasks, source)
+        return plugins.build("task_sampler", recipe.task_sampler, training, seed, own)
+
+    if not recipe.mix:
+        return build(None, state)
+    samplers = {each.name: build(each.name, state.setdefault(each.name, {})) for each in recipe.mix}
+    return Mixture(samplers, {each.name: each.weight for each in recipe.mix})
 
 
 class Run:
@@ -69,19 +88,29 @@ class Run:
         self.display = Display(recipe.hint_on(self.tasks))
         self.steps = recipe.steps_on(self.tasks)
         self.algorithm = recipe.build_algorithm()
-        tasks, seed = recipe.training_tasks(self.tasks), recipe.seed
-        context = tasks, derive_seed(seed, "train"), state.task_sampler
-        self.task_sampler: TaskSampler = plugins.build(
-            "task_sampler", recipe.task_sampler, *context
-        )
+        self.task_sampler = build_task_sampler(recipe, self.tasks, state.task_sampler)
+        self.guidance = Guidance(recipe.guidance, state.hints)
         warm = recipe.warm_start_tasks(self.tasks)
-        self.warm_sampler = TaskSampler(None, warm, derive_seed(seed, "warm_start"), {})
+        self.warm_sampler = TaskSampler(None, warm, derive_seed(recipe.seed, "warm_start"), {})
         self._sinks = sinks
         self._saved = state.model_copy(deep=True)
 
     @property
     def is_warming(self) -> bool:
         return self.state.warm_steps < self.recipe.warm_start.steps
+
+    @property
+    def is_over(self) -> bool:
+        state = self.state
+        return state.step >= self.steps or is_out_of_patience(self.recipe.eval, state.scores)
+
+    @property
+    def is_at_its_best(self) -> bool:
+        return not self.is_warming and self._best_step == self.state.step
+
+    @property
+    def _best_step(self) -> int | None:
+        return kept_step(self.recipe.eval, self.state.scores)
 
     @property
     def cursor(self) -> int:
@@ -148,10 +177,8 @@ class Run:
         self._keep(batch.tasks)
         evidence: dict[str, Any] = {"task_ids": [task.id for task in batch.tasks]}
         if batch.groups:
+            values = values | self._rollout_metrics(batch.groups)
             self._log_groups(batch.groups)
-            values = values | rollout_metrics(
-                batch.groups, state.policy_version, self.recipe.train.max_staleness > 0
-            )
             groups = [group.evidence() for group in batch.groups]
             evidence = {"advantage_scale": self.algorithm.advantage_scale, "groups": groups}
             if penalty := self.recipe.train.cut_off_penalty:
@@ -175,6 +202,16 @@ class Run:
             self._diagnosis.steps.append(values)
             self._warn(self._diagnosis.of_steps())
 
+    def _rollout_metrics(self, groups: Sequence[Group]) -> dict[str, float]:
+        def of(some: Sequence[Group]) -> dict[str, float]:
+            overlaps, version = self.recipe.train.max_staleness > 0, self.state.policy_version
+            return rollout_metrics(some, version, overlaps) if trusted_calls(some) else {}
+
+        values = of(groups) | reported_apart(groups, attrgetter("task"), of)
+        if self.recipe.guidance.hints:
+            values["hinted_groups"] = sum(group.task.id in self.state.hints for group in groups)
+        return values
+
     def pass_over(self, groups: Sequence[Group]) -> None:
         """A batch without a trusted episode makes no step, and its tasks have had their turn."""
         self._keep(group.task for group in groups)
@@ -186,6 +223,8 @@ class Run:
 
     def log_episode(self, task: Task, outcome: Outcome, phase: str, step: int, **more: Any) -> None:
         about = {"repo": task.repo, "cluster": task.cluster, "bug_kind": task.bug_kind}
+        more |= {"source": task.source} if task.source else {}
+        more |= {"hint": task.hint} if self.recipe.guidance.hints else {}
         self.folder.episode(outcome, phase=phase, step=step, **about, **more)
         for fault in filter(None, (*outcome.retried, outcome.fault)):
             self.state.faults[fault.stage] = self.state.faults.get(fault.stage, 0) + 1
@@ -194,6 +233,7 @@ class Run:
         step = self.state.step + 1
         for group in groups:
             self.task_sampler.observe(group.task, group.rewards)
+            self.guidance.observe(group)
             rows = zip(group.outcomes, group.advantages, group.refusals, strict=True)
             for outcome, advantage, refused in rows:
                 judged = {"advantage": advantage, "refused": refused}
@@ -245,12 +285,13 @@ class Run:
                 log.warning("%s", message)
 
     def checkpoint_if_due(self) -> None:
-        if (self.state.step or self.state.warm_steps) % self.recipe.train.checkpoint_every == 0:
+        steps = self.state.step or self.state.warm_steps
+        if steps % self.recipe.train.checkpoint_every == 0 or self.is_at_its_best:
             self.checkpoint()
 
     def checkpoint(self) -> None:
         self._save()
-        checkpoints.prune(self.folder, self.recipe.train.keep_checkpoints)
+        checkpoints.prune(self.folder, self.recipe.train.keep_checkpoints, self._best_step)
 
     def stop(self, first: BaseException) -> None:
         """Keep every finished step, unless weights or logs are in the middle of another."""
@@ -265,6 +306,12 @@ class Run:
 
     def finish(self, chat: dict[str, Any]) -> None:
         self.checkpoint()
+        if self.state.step < self.steps:
+            log.info("stopping early: the validation score has ceased to improve")
+        best: dict[str, Any] = {}
+        if (step := self._best_step) not in (None, self.state.step):
+            self.learner.load(checkpoints.of_step(self.folder, step or 0)[0] / "learner")
+            best = {"model_step": step, "model_digest": self.learner.digest()}
         final = self.folder.model_path
         with writing(final), replacing(final, _MODEL_DRAFT) as draft:
             self.learner.export(draft)
@@ -274,6 +321,7 @@ class Run:
             steps=self.state.step,
             policy_digest=self.state.policy_digest,
             files=file_digests(self.folder.path, final.rglob("*")),
+            **best,
         )
 
     def _save(self) -> None:

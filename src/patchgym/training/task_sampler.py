@@ -2,10 +2,18 @@
 
 import random
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from patchgym import settings as base
 from patchgym.records import Task, derive_seed
+
+
+class Draws(Protocol):
+    """A task sampler, or a mixture of them."""
+
+    def draw(self, place: int) -> Task: ...
+
+    def observe(self, task: Task, rewards: Sequence[float | None]) -> None: ...
 
 
 class TaskSampler:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from dataclasses import fields
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ class EpisodeWorker:
             if self._runner is None:  # not in __init__, where any error passes for a lost worker
                 self._chat = load_chat(self._recipe.model, self._recipe.chat)
                 self._runner = await self._stack.enter_async_context(open_runner(self._recipe))
-        self._runner.scorer.state = at
+        self._runner.trainer_state = at
         return await self._runner.run(jobs, SamplerActor(sampler, self._chat, sampling))
 
 
@@ -43,7 +44,7 @@ class SpreadRunner(Runner):
     """Sends each group to the least busy worker. Preflight and warm start stay on this machine."""
 
     def __init__(self, local: Runner, recipe: Recipe) -> None:
-        super().__init__(local.bench, local.agent, local.settings, local.budgets, local.scorer)
+        super().__init__(*(getattr(local, each.name) for each in fields(local)))
         self._recipe = recipe
         self._workers = [self._hire() for _ in range(recipe.cluster.episode_workers)]
         self._busy = [0] * len(self._workers)
@@ -76,7 +77,7 @@ class SpreadRunner(Runner):
         worker = self._workers[place]
         self._busy[place] += 1
         try:
-            played = worker.run.remote(group, actor.sampler, actor.sampling, self.scorer.state)
+            played = worker.run.remote(group, actor.sampler, actor.sampling, self.trainer_state)
             return await unwrapped(played)
         except ray.exceptions.RayError as error:
             if self._workers[place] is worker:

@@ -22,7 +22,7 @@ from patchgym.training.checkpoints import State
 
 # These say where the run took place, and may hold addresses or keys.
 _PRIVATE: dict[str, Any] = dict.fromkeys(("sandbox", "sampler", "cluster", "logging"), True)
-_PRIVATE |= {"agent": {"env"}}
+_PRIVATE |= {"agent": {"env"}, "mix": {"__all__": {"agent": {"env"}}}, "distill": {"teacher"}}
 _MOST_REPOS = 20
 
 
@@ -55,7 +55,7 @@ def model_card(
         "## Scores",
         _scores(state, folder.algorithm().get("hint")),
         "## Agent and prompt format",
-        _agent(recipe),
+        _agent(recipe.for_repairs),
         *(_prompt_format(chat, folder) if chat else ()),
         "## Recipe",
         f"Keys that are left out have their defaults in patchgym {__version__}.",
@@ -66,11 +66,12 @@ def model_card(
 
 def _data(folder: RunFolder, recipe: Recipe) -> str:
     tasks = TaskFile(folder.tasks_path)
-    source = recipe.data.source or tasks.manifest.get("dataset") or recipe.tasks.path
+    names = [tasks.manifest["dataset"]] if tasks.manifest.get("dataset") else recipe.data_names
+    sources = ", ".join(_code(str(name)) for name in names)
     whole = census(folder, tasks)
     splits, repos, digest = whole["splits"], Counter(whole["repos"]), whole["digest"]
     sizes = ", ".join(f"{count} in {split}" for split, count in splits.items())
-    text = f"The tasks are from {_code(str(source))}: {sizes}. Their digest is `{digest}`."
+    text = f"The tasks are from {sources}: {sizes}. Their digest is `{digest}`."
     if listed := [f"{_code(repo)} ({count})" for repo, count in repos.most_common(_MOST_REPOS)]:
         more = ", and others" if len(repos) > _MOST_REPOS else ""
         text += f" The repositories are {', '.join(listed)}{more}."

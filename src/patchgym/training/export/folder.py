@@ -20,6 +20,7 @@ from patchgym.models.settings import ModelSettings
 from patchgym.rollout.setup import load_chat
 from patchgym.runs.folder import RunFolder
 from patchgym.training import checkpoints
+from patchgym.training.best import kept_step
 from patchgym.training.export import hub
 from patchgym.training.export.card import model_card
 from patchgym.training.export.gguf import Converter, modelfile
@@ -44,7 +45,10 @@ def export_run(
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not empty; name a new folder")
     saved, state = newest[0], newest[1].state
-    recipe = Recipe.stored_in(folder)
+    recipe, is_final = Recipe.stored_in(folder), checkpoints.is_final(folder, state)
+    if (best := kept_step(recipe.eval, state.scores)) not in (None, state.step):
+        saved, checkpoint = checkpoints.of_step(folder, best or 0)
+        state = checkpoint.state
     merge = merge or gguf is not None
     adapter, base = recipe.model.lora.enabled and not merge, _base_of(recipe)
     if gguf and folder.algorithm()["head"] == "scalar":
@@ -56,7 +60,7 @@ def export_run(
 
     out = out.resolve()
     with writing(out, "Make room, or name another folder"), replacing(out) as draft:
-        if checkpoints.is_final(folder, state) and not merge:
+        if is_final and not merge:
             shutil.copytree(folder.model_path, draft, copy_function=shutil.copyfile)
         else:
             _learner_of(folder, recipe, saved).export(draft, merge=merge)
@@ -86,6 +90,7 @@ def export_run(
 
 def _tables(recipe: Recipe) -> dict[str, Any]:
     """The chat template is in the tokenizer, and an outside agent's variables may hold keys."""
+    recipe = recipe.for_repairs
     tables = recipe.model_dump(
         mode="json",
         include={"agent": True, "sampling": True, "budgets": True, "chat": True, "tasks": {"hint"}},
