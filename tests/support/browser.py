@@ -5,9 +5,10 @@ python tests/support/browser.py RUN [OTHER_RUN] picture.png [--light] [--find TA
 
 import argparse
 import shutil
+import socket
 import tempfile
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from patchgym.viewer.feed import Feed
@@ -39,13 +40,18 @@ def chromium():
 
 
 @contextmanager
-def serving(*runs):
-    with Server([Feed(run) for run in runs]) as server:
+def serving(*runs, port=0):
+    with Server([Feed(run) for run in runs], port) as server:
+        connections, accept = [], server.get_request
+        server.get_request = lambda: connections.append(accept()) or connections[-1]
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
             yield server
         finally:
             server.shutdown()
+            for connection, _ in connections:  # as when its process ends
+                with suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
 
 
 def visit(page, url):

@@ -4,7 +4,7 @@ from support.browser import serving
 from support.made_up_runs import add_step, start, training_run
 
 from patchgym.errors import InputError
-from patchgym.viewer.feed import Feed
+from patchgym.viewer.feed import Feed, names_of
 from patchgym.viewer.page import Server, export_page
 
 
@@ -32,10 +32,20 @@ def test_it_serves_loopback_names_only_and_no_files(tmp_path):
             Server([], server.server_port)
 
 
-def test_a_damaged_record_is_named(tmp_path):
-    (training_run(tmp_path) / "metrics.jsonl").write_text("junk\n")
-    with serving(tmp_path) as server:
-        assert "metrics.jsonl, line 1" in httpx.get(f"{server.url}runs/0").text
+@pytest.mark.parametrize("log", ["episodes", "metrics", "events"])
+def test_a_damaged_record_is_named_and_the_rest_is_shown(tmp_path, log):
+    path = training_run(tmp_path) / f"{log}.jsonl"
+    whole, lines = Feed(tmp_path).overview(), path.read_text().splitlines(keepends=True)
+    path.write_text("".join([lines[0], "junk\n", *lines[2:]]))
+    shown = (feed := Feed(tmp_path)).overview()
+    assert [text.partition(" is")[0] for text in shown["damaged"]] == [f"{log}.jsonl, line 2"]
+    assert shown[log] == whole[log][:1] + whole[log][2:]
+    assert feed.find("TEST_TOTAL[0]")[-1] == 24 and export_page([feed], tmp_path / "run.html")
+
+
+def test_runs_of_one_name_are_told_apart(tmp_path):
+    feeds = [Feed(training_run(tmp_path / name / "run", steps=1)) for name in "ab"]
+    assert names_of(feeds) == ["a/run", "b/run"] and names_of(feeds[:1] * 2) == ["run", "run"]
 
 
 def test_an_export_never_overwrites_a_log(tmp_path):

@@ -17,11 +17,14 @@ from urllib.parse import parse_qs
 from patchgym.errors import InputError, PatchgymError
 from patchgym.files import replace_file
 from patchgym.runs.chain import encode
-from patchgym.viewer.feed import Feed
+from patchgym.viewer.feed import Feed, names_of
 
-_SCRIPTS = ("dom.js", "source.js", "charts.js", "overview.js", "episode.js", "groups.js", "app.js")
+_SCRIPTS = (
+    "dom", "address", "source", "charts", "summary", "curves", "comparison", "diff", "episode",
+    "groups", "app",
+)  # fmt: skip
 _EPISODES_A_CHUNK = 64  # the page unpacks one chunk at a time, when it is needed
-_ROUTE = re.compile(r"/runs/(\d)(?:/(\d{1,12}))?")
+_ROUTE = re.compile(r"/runs/(\d)(?:/(\d{1,12}|find))?")
 # Any port, for `ssh -L`. Another name is a web page that has pointed its own at this machine.
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 
@@ -30,11 +33,12 @@ def export_page(feeds: Sequence[Feed], path: Path) -> int:
     """Write one file that needs no network, and return its size."""
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise InputError(f"--export {path}: name a file that ends in .html")
-    setup = {"runs": len(feeds), "live": False, "chunk": _EPISODES_A_CHUNK}
+    setup = {"names": names_of(feeds), "live": False, "chunk": _EPISODES_A_CHUNK}
     blocks = [_block("setup", encode(setup))]
     for run, feed in enumerate(feeds):
         blocks.append(_block(f"run-{run}", encode(feed.overview())))
         blocks += (_block(f"run-{run}-{n}", chunk) for n, chunk in enumerate(_chunks(feed)))
+        blocks.append(_block(f"run-{run}-texts", _packed(feed.texts())))
     page = _page("".join(blocks))
     path.parent.mkdir(parents=True, exist_ok=True)
     replace_file(path, page)
@@ -44,7 +48,11 @@ def export_page(feeds: Sequence[Feed], path: Path) -> int:
 def _chunks(feed: Feed) -> Iterator[str]:
     episodes = feed.episodes()
     while chunk := list(islice(episodes, _EPISODES_A_CHUNK)):
-        yield base64.b64encode(gzip.compress(encode(chunk).encode(), 6, mtime=0)).decode()
+        yield _packed(chunk)
+
+
+def _packed(value: object) -> str:
+    return base64.b64encode(gzip.compress(encode(value).encode(), 6, mtime=0)).decode()
 
 
 def _block(name: str, data: str) -> str:
@@ -59,7 +67,10 @@ def _page(data: str) -> bytes:
     def digest(text: str) -> str:
         return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
-    style, script = read("style.css"), '"use strict";\n' + "\n".join(map(read, _SCRIPTS))
+    style, script = (
+        read("style.css"),
+        '"use strict";\n' + "\n".join(read(f"{name}.js") for name in _SCRIPTS),
+    )
     policy = (
         f"default-src 'none'; script-src 'sha256-{digest(script)}'; "
         f"style-src 'sha256-{digest(style)}'; connect-src 'self'; img-src data:"
@@ -70,7 +81,9 @@ def _page(data: str) -> bytes:
 class Server(ThreadingHTTPServer):
     def __init__(self, feeds: Sequence[Feed], port: int = 0) -> None:
         self.feeds = feeds
-        self.page = _page(_block("setup", encode({"runs": len(feeds), "live": True})))
+        self.identity = "-".join(feed.run.root[:16] for feed in feeds)
+        setup = {"names": names_of(feeds), "live": True, "identity": self.identity}
+        self.page = _page(_block("setup", encode(setup)))
         try:
             super().__init__(("127.0.0.1", port), _Handler)
         except OSError as error:
@@ -93,6 +106,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(HTTPStatus.FORBIDDEN, "text/plain", b"open this page as 127.0.0.1")
         elif path == "/":
             self._send(HTTPStatus.OK, "text/html", self.server.page)
+        elif parse_qs(query).get("of", [self.server.identity]) != [self.server.identity]:
+            self._send(HTTPStatus.GONE, "text/plain", b"other runs are served here now")
         else:
             try:
                 answer = self._answer(path, parse_qs(query))
@@ -108,6 +123,8 @@ class _Handler(BaseHTTPRequestHandler):
         if route is None:
             raise LookupError(path)
         feed = self.server.feeds[int(route[1])]
+        if route[2] == "find":
+            return feed.find(query["text"][0])
         if route[2]:
             return feed.episode(int(route[2]))
         if query.get("stamp") == [feed.stamp()]:

@@ -1,10 +1,43 @@
-// Loads the runs, and follows them while the page is served.
+// Loads the runs, draws what the address names, and follows the runs while the page is served.
 
 const POLL_MS = 2000;
 
-const runs = Array.from({ length: setup.runs }, (_, index) => new Run(index));
+const runs = setup.names.map((name, index) => new Run(index, name));
 const browser = new GroupBrowser(runs);
-const drawOverview = () => showOverview(runs, (stage) => browser.pickStage(stage));
+const drawn = { charts: "", sheet: "" };
+
+function drawCharts(comparison) {
+  const focused = byId("charts").contains(document.activeElement) && document.activeElement.id;
+  const pickStage = (stage) => address.go({ stage, ...UNCHOSEN });
+  const cards = present([comparison.card(), comparison.breakdowns(), curves(runs, pickStage)]);
+  fill(byId("charts"), cards);
+  for (const card of cards) card.draw?.();
+  if (focused) byId(focused)?.focus({ preventScroll: true });
+}
+
+async function drawSheet() {
+  const wanted = address.get("recipe") ? "recipe" : address.get("episode");
+  if (wanted === drawn.sheet) return;
+  drawn.sheet = wanted;
+  const episode = runs.flatMap((run) => run.episodes).find(({ key }) => key === wanted);
+  const body = await episode?.run.body(episode.n);
+  if (wanted !== drawn.sheet) return;
+  if (wanted === "recipe") showRecipe(runs);
+  else if (episode) showEpisode(episode, body);
+  else byId("sheet").close();
+}
+
+async function render() {
+  const comparison = new Comparison(runs);
+  const charts = JSON.stringify([innerWidth, runs.map((run) => run.stamp), ["before", "after"].map(address.get)]);
+  if (charts !== drawn.charts) {
+    showSummary(runs);
+    drawCharts(comparison);
+  }
+  drawn.charts = charts;
+  await Promise.all([browser.render(comparison), drawSheet()]);
+  document.body.dataset.ready = Math.round(performance.now());
+}
 
 function notify(error) {
   const lost = error instanceof TypeError && /fetch|load/i.test(error.message);
@@ -15,11 +48,7 @@ function notify(error) {
 async function follow() {
   try {
     const news = await Promise.all(runs.map((run) => run.refresh()));
-    if (news.includes(true)) {
-      drawOverview();
-      await browser.update();
-      document.body.dataset.ready = Math.round(performance.now());
-    }
+    if (news.includes(true)) await render();
     notify(null);
   } catch (error) {
     notify(error);
@@ -27,7 +56,12 @@ async function follow() {
   if (setup.live) setTimeout(follow, POLL_MS);
 }
 
-byId("show-recipe").onclick = () => showRecipe(runs);
-onresize = () => document.body.dataset.ready && drawOverview();
+const closeSheet = () => address.go({ episode: "", recipe: "" });
+
+byId("show-recipe").onclick = () => address.go({ recipe: "shown" });
+byId("skip").onclick = () => byId("group").querySelector(".card")?.focus();
+byId("sheet").oncancel = (event) => (event.preventDefault(), closeSheet());
+byId("sheet").onclick = (event) => event.target === byId("sheet") && closeSheet();
+onpopstate = onresize = () => document.body.dataset.ready && render();
 onunhandledrejection = (event) => notify(event.reason);
 follow();

@@ -61,7 +61,7 @@ function plot(series, width, height, options) {
   const cursor = svg("line", { class: "cursor", y1: MARGIN.top, y2: y(levels[0]) });
   const picture = svg(
     "svg",
-    { width, height, role: "img", "aria-label": options.title },
+    { width, height, role: "img", "aria-label": options.title, tabindex: 0, id: `chart-${options.title}` },
     levels.map((level) => [
       svg("line", { class: "grid", x1: MARGIN.left, x2: width - 8, y1: y(level), y2: y(level) }),
       svg("text", { class: "level", x: MARGIN.left - 6, y: y(level) + 3 }, format(level)),
@@ -72,22 +72,26 @@ function plot(series, width, height, options) {
   );
   const nearest = ({ offsetX }) =>
     xs.reduce((best, at) => (Math.abs(x(at) - offsetX) < Math.abs(x(best) - offsetX) ? at : best));
-  picture.onpointermove = (event) => {
-    const at = nearest(event);
-    for (const end of ["x1", "x2"]) cursor.setAttribute(end, x(at));
+  let pointed = xs.at(-1);
+  const point = (at) => {
+    for (const end of ["x1", "x2"]) cursor.setAttribute(end, x((pointed = at)));
     options.onPoint(at);
   };
-  picture.onpointerleave = () => options.onPoint(null);
+  const move = onArrows((by) => point(xs[xs.indexOf(pointed) + by] ?? pointed));
+  picture.onpointermove = (event) => point(nearest(event));
   picture.onclick = (event) => options.onPick?.(nearest(event));
+  picture.onkeydown = (event) => (event.key === "Enter" ? options.onPick?.(pointed) : move(event));
+  picture.addEventListener("focus", () => point(pointed));
+  picture.addEventListener("blur", (picture.onpointerleave = () => options.onPoint(null)));
   return picture;
 }
 
-/** A titled chart that reads out the last values, or those under the pointer. */
+/** A titled chart that reads out the last values, or those under the pointer or the arrow keys. */
 function chart(title, allSeries, options = {}) {
   const series = allSeries.filter((one) => one.points.length);
   if (!series.length) return null;
   const format = options.format ?? (options.share ? percent : figure);
-  const [readout, frame] = [h("span.readout"), h("div.plot")];
+  const [readout, frame] = [withProps(h("span.readout"), { ariaLive: "polite" }), h("div.plot")];
   const onPoint = (at) =>
     fill(
       readout,
@@ -107,14 +111,14 @@ function chart(title, allSeries, options = {}) {
   return card;
 }
 
-/** Rows of [name, [{colour, share}, ...]]. */
+/** Rows of [name, [{colour, share, text}, ...]]. */
 function meters(title, rows) {
   if (!rows.length) return null;
-  const meter = ({ colour, share }) => {
+  const meter = ({ colour, share, text }) => {
     const filled = h("i");
-    filled.style.width = percent(share);
-    return h(`div.meter.${colour}`, h("span", filled), h("b", percent(share)));
+    filled.style.width = percent(Math.min(Math.max(share, 0), 1));
+    return h(`div.meter.${colour}`, h("span", filled), h("b", text));
   };
   const lines = rows.map(([name, parts]) => [h("span", name), h("div", parts.map(meter))]);
-  return h("figure.panel", h("figcaption", title), h("div.meters", lines));
+  return h("figure.panel", h("figcaption", h("span", title)), h("div.meters", lines));
 }

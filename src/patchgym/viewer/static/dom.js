@@ -25,6 +25,7 @@ function svg(tag, attributes, ...children) {
 
 const withProps = Object.assign;
 const sum = (values) => values.reduce((total, value) => total + value, 0);
+const mean = (values) => sum(values) / values.length;
 const distinct = (values) => [...new Set(values)];
 const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
 const words = (name) => String(name).replaceAll("_", " ");
@@ -47,10 +48,32 @@ function grouped(items, keyOf) {
   return groups;
 }
 
+/** Its content is made only when it is first opened. */
+function folded(title, content, open = false) {
+  const fold = withProps(h("details", h("summary", title), open && content()), { open });
+  fold.ontoggle = () => fold.open && fold.children.length === 1 && fold.append(content());
+  return fold;
+}
+
+/** A key handler that calls `move` with -1 or 1. */
+const onArrows = (move, back = "ArrowLeft", on = "ArrowRight") => (event) => {
+  const by = { [back]: -1, [on]: 1 }[event.key];
+  if (!by || event.altKey || event.metaKey) return;
+  event.preventDefault();
+  move(by);
+};
+
+/** Scrolls the pane to the element, and never the page. */
+function reveal(element, pane) {
+  const [inner, outer] = [element, pane].map((each) => each.getBoundingClientRect());
+  pane.scrollTop += Math.min(inner.top - outer.top, 0) + Math.max(inner.bottom - outer.bottom, 0);
+}
+
 function openSheet(title, ...body) {
   const sheet = byId("sheet");
-  const close = withProps(h("button", "Close"), { onclick: () => sheet.close() });
+  const close = withProps(h("button", "Close"), { onclick: closeSheet });
   fill(sheet, h("div.sheet-head", h("h2", title), close), h("div.sheet-body", ...body));
-  sheet.onclick = (event) => event.target === sheet && sheet.close();
   if (!sheet.open) sheet.showModal();
+  close.focus({ preventScroll: true });
+  [sheet.scrollTop, sheet.onkeydown] = [0, null];
 }

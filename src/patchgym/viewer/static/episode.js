@@ -1,40 +1,5 @@
 // One episode: as a card beside its group, and in full.
 
-const MOST_DIFF_LINES = 5000;
-
-function diffLines(patch) {
-  let inHunk = false;
-  return patch.replace(/\n$/, "").split("\n").map((text) => {
-    if (text.startsWith("diff --git ")) inHunk = false;
-    else if (text.startsWith("@@")) inHunk = true;
-    const kind = inHunk ? ({ "+": "added", "-": "removed", "@": "hunk" }[text[0]] ?? "kept") : "file";
-    return { kind, text };
-  });
-}
-
-const blobText = (blob) => (typeof blob === "string" ? blob : atob(blob.base64));
-const diffBlock = (lines) => h("pre.diff", lines.map(({ kind, text }) => h(`div.${kind}`, text || " ")));
-
-function wholeDiff(patch) {
-  const lines = diffLines(patch);
-  const rest = lines.length - MOST_DIFF_LINES;
-  const note = rest > 0 ? [{ kind: "hunk", text: `${counted(rest, "more line")} in episodes.jsonl` }] : [];
-  return diffBlock([...lines.slice(0, MOST_DIFF_LINES), ...note]);
-}
-
-/** The changed lines with one line around them, and without their common indentation. */
-function briefDiff(patch) {
-  const all = diffLines(patch);
-  const changed = (n) => ["added", "removed"].includes(all[n]?.kind);
-  const near = all.filter(({ kind }, n) => changed(n) || (kind === "kept" && changed(n + 1)));
-  const lines = near.slice(0, 8);
-  if (!lines.length) return diffBlock(all.slice(0, 4));
-  const indent = Math.min(...lines.map(({ text }) => text.slice(1).search(/\S/)).filter((n) => n >= 0));
-  const shown = lines.map(({ kind, text }) => ({ kind, text: `${text[0]} ${text.slice(1 + indent)}` }));
-  const rest = near.length - lines.length;
-  return diffBlock(rest ? [...shown, { kind: "hunk", text: counted(rest, "more line") }] : shown);
-}
-
 function contentText(content) {
   if (!Array.isArray(content)) return asText(content ?? "");
   return content.map((part) => part?.text ?? asText(part)).join("\n");
@@ -58,24 +23,37 @@ function message({ role, content, reasoning_content: thought, tool_calls: calls 
     role === "assistant" ? "div.message.assistant" : "div.message",
     h("div.role", h("span", role), note && h("span", note)),
     thought && h("pre.thought", asText(thought)),
-    text && h("pre", text),
+    text && (role === "system" && text.length > 400 ? folded(`${text.slice(0, 60)}…`, () => h("pre", text)) : h("pre", text)),
     (calls ?? []).map(toolCall),
   );
 }
 
-function conversation(calls) {
-  return calls.map(({ turn, continues, tokens: [prompt, sampled], finish, policy_version }, n) => {
+function tryOf({ source, patch, passed, report }) {
+  const [colour, result] = passed === null ? ["quiet", "not tested"] : passed ? ["resolved", "tests pass"] : ["failed", "tests fail"];
+  return h(
+    "div.try",
+    h("div.verdict", h(`span.pill.${colour}`, result), source && h("span.quiet", source)),
+    source && patch && briefDiff(blobText(patch)),
+    report && h("pre", report),
+  );
+}
+
+function conversation({ calls, tries }) {
+  const triesAfter = (call) => tries.filter((tried) => tried.call === call).map(tryOf);
+  const told = calls.map(({ turn, continues, tokens: [prompt, sampled], finish, policy_version }, n) => {
     const facts = [
       `${prompt} in, ${sampled} out`,
       policy_version !== null && `policy ${policy_version}`,
       finish === "length" && "cut off",
     ];
-    const from = continues === null ? "starts afresh" : `goes on from call ${continues + 1}`;
+    const from = continues === null ? " starts afresh" : ` goes on from call ${continues + 1}`;
     return [
-      n > 0 && continues !== n - 1 && h("p.quiet", `Call ${n + 1} ${from}`),
+      calls.length > 1 && h("h4", `Call ${n + 1}`, n > 0 && continues !== n - 1 && from),
       turn.map((each, m) => message(each, m === turn.length - 1 && present(facts).join(" · "))),
+      triesAfter(n),
     ];
   });
+  return [...triesAfter(null), ...told.flat()];
 }
 
 const TEST_COLOURS = ["failed", "resolved", "quiet"];
@@ -102,41 +80,81 @@ function verdictOf(episode) {
   ];
 }
 
-const costOf = ({ calls, sampled_tokens: tokens, ended }) =>
-  present([
-    calls !== 1 && counted(calls, "call"),
-    counted(tokens, "token"),
-    ended !== "finished" && `ended on ${ended}`,
-  ]).join(" · ");
+const costOf = ({ calls, sampled_tokens: tokens, seconds }) =>
+  present([calls !== 1 && counted(calls, "call"), counted(tokens, "token"), seconds > 0 && `${figure(seconds)} s`]).join(" · ");
+
+const VERDICTS = {
+  resolved: "it passes",
+  partial: "it mends some of the failing tests, and breaks none",
+  tests_failed: "a required test does not pass",
+  timed_out: "the tests ran out of time",
+  crashed: "the test process ended before the tests did",
+  tampered: "the patch tampers with the tests",
+  scored: "the sum of the reward functions",
+};
+
+/** What went wrong before the grader saw anything. */
+function mishapsOf({ ended, fault }, { calls, submission: { patch, text, files = {} } }) {
+  return present([
+    calls.some(({ finish }) => finish === "length") && "a reply was cut off",
+    calls.some(({ unparsed }) => unparsed) && "a reply could not be parsed",
+    !fault && !patch && !text && !Object.keys(files).length && "nothing changed",
+    !fault && ended !== "finished" && (ended === "crashed" ? "the agent crashed" : `out of ${ended}`),
+  ]);
+}
+
+function reasonFor(episode, body) {
+  const { fault, reward, reason, refused, hint } = episode;
+  const lead = fault
+    ? `No reward: a ${fault} fault is not the model's doing`
+    : `Reward ${figure(reward)}: ${VERDICTS[reason] ?? words(reason)}`;
+  const notes = [
+    ...mishapsOf(episode, body),
+    Boolean(body.shaping) && `reward functions add ${figure(body.shaping)}`,
+    hint && `hint: ${hint}`,
+    refused && !fault && `not trained on: ${refused}`,
+  ];
+  const detail = fault ? body.faults.at(-1).cause : body.detail;
+  return h(`div.why.${resultOf(episode)}`, h("b", lead), h("ul", present(notes).map((note) => h("li", note))), detail && h("pre", detail));
+}
 
 function showEpisode(episode, body) {
+  const title = `${episode.run.name} · ${stageOf(episode)} · ${episode.task_id} · sample ${episode.sample}`;
+  openSheet(title, body.damaged ?? wholeEpisode(episode, body));
+  const siblings = episode.group.episodes;
+  byId("sheet").onkeydown = onArrows((by) => {
+    const next = siblings[siblings.indexOf(episode) + by];
+    if (next) address.go({ episode: next.key }, { replace: true });
+  });
+}
+
+function wholeEpisode(episode, body) {
   const { patch, text, files = {}, dropped = [] } = body.submission;
   const part = (title, content) => content && [h("h3", title), content];
   const times = Object.entries(body.seconds).map(([phase, spent]) => `${phase} ${figure(spent)} s`);
   const faults = body.faults.map(({ stage, cause, notes }) => [`${stage}: ${cause}`, ...notes].join("\n"));
-  openSheet(
-    `${episode.task_id} · ${stageOf(episode)} · sample ${episode.sample}`,
+  return [
+    reasonFor(episode, body),
     h("div.verdict", verdictOf(episode), h("span.quiet", [costOf(episode), ...times].join(" · "))),
     h(
       "div.halves",
-      h("div", h("h3", "Conversation"), conversation(body.calls)),
+      h("div", h("h3", "Conversation"), conversation(body)),
       h(
         "div",
-        part("Not trained on", episode.refused && h("pre.box", episode.refused)),
         part("Faults", faults.length > 0 && h("pre.box", faults.join("\n"))),
         part("Patch", patch && wholeDiff(blobText(patch))),
         part("Answer", text && h("pre.box", text)),
         Object.entries(files).map(([path, blob]) => part(path, h("pre.box", blobText(blob)))),
         part("Changes that do not count", dropped.length > 0 && h("pre.box", dropped.join("\n"))),
-        part("Grader", body.detail && h("pre.box", body.detail)),
         part(`Tests: ${testCounts(body)}`, body.tests.length > 0 && testList(body)),
       ),
     ),
-  );
+  ];
 }
 
 async function episodeCard(episode) {
   const body = await episode.run.body(episode.n);
+  if (body.damaged) return h("p.card.fault", h("span.said", body.damaged));
   const { patch, text } = body.submission;
   const said = text || contentText(body.calls.at(-1)?.turn.at(-1)?.content);
   const instead = episode.fault ? body.faults.at(-1).cause : said.slice(0, 400);
@@ -144,14 +162,15 @@ async function episodeCard(episode) {
     "button.card",
     h("div.verdict", verdictOf(episode)),
     patch ? briefDiff(blobText(patch)) : h("pre.said", instead || "no change"),
+    h("div.mishaps.fault", mishapsOf(episode, body).join(", ")),
     h("div.foot", h("span", testCounts(body)), h("span", costOf(episode))),
   );
-  return withProps(card, { onclick: () => showEpisode(episode, body) });
+  return withProps(card, { onclick: () => address.go({ episode: episode.key }) });
 }
 
 /** What the episode was first asked, which its whole group shares. */
 async function promptOf(episode) {
   const { calls } = await episode.run.body(episode.n);
-  const asked = calls[0]?.turn.findLast(({ role }) => role === "user");
+  const asked = calls?.[0]?.turn.findLast(({ role }) => role === "user");
   return asked && [h("h3", "Prompt"), h("pre.box", contentText(asked.content))];
 }
