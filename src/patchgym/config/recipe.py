@@ -49,8 +49,10 @@ class TaskSettings(Settings):
     def of(
         self, tasks: TaskFile, *splits: str, examples: bool = False, source: str | None = None
     ) -> Selection:
-        shown = {"hint": self.hint, "show_tests": self.show_tests}
-        return Selection.of(tasks, *splits, **shown, examples=examples, source=source)
+        hint, shows = self.hint, self.show_tests
+        return Selection.of(
+            tasks, *splits, hint=hint, show_tests=shows, examples=examples, source=source
+        )
 
 
 class SourceSettings(Settings):
@@ -66,6 +68,12 @@ class SourceSettings(Settings):
     """By default the recipe's."""
     rewards: tuple[RewardChoice, ...] | None = None
     """By default the recipe's."""
+
+    def tables(self, shared: TaskSettings) -> dict[str, Any]:
+        """What it replaces in the recipe."""
+        tasks = shared.model_copy(update=self.tasks.model_dump(exclude_defaults=True))
+        own = {"tasks": tasks, "data": self.data, "agent": self.agent, "rewards": self.rewards}
+        return {"mix": ()} | {key: table for key, table in own.items() if table is not None}
 
 
 class TaskSamplerChoice(Choice):
@@ -164,31 +172,30 @@ class Recipe(EpisodeSettings):
     def sources(self) -> dict[str, Self]:
         """The recipe as it would be with only that source."""
 
-        def alone(source: SourceSettings) -> Self:
-            own = {"agent": source.agent, "rewards": source.rewards}
-            tasks = self.tasks.model_copy(update=source.tasks.model_dump(exclude_defaults=True))
-            changes = {"mix": (), "tasks": tasks, "data": source.data}
-            return self.model_copy(update=changes | {k: v for k, v in own.items() if v is not None})
+        return {each.name: self.model_copy(update=each.tables(self.tasks)) for each in self.mix}
 
-        return {source.name: alone(source) for source in self.mix}
+    @property
+    def parts(self) -> list[Self]:
+        """Its sources, or else itself."""
+        return list(self.sources.values()) or [self]
 
     @property
     def for_repairs(self) -> Self:
         """A mix stands for its first source with a tasks file."""
-        return next((own for own in self.sources.values() if own.tasks.path), self)
+        return next((own for own in self.parts if own.tasks.path), self)
 
     @property
     def data_names(self) -> list[str]:
         """Its tasks files and datasets."""
-        return [own.tasks.path or own.data.source or "" for own in self.mix or (self,)]
+        return [own.tasks.path or own.data.source or "" for own in self.parts]
 
     @property
     def has_tasks_file(self) -> bool:
-        return any(own.tasks.path for own in (self, *self.mix))
+        return any(own.tasks.path for own in self.parts)
 
     @property
     def longest_row(self) -> int:
-        return max(own.data.max_length for own in self.mix or (self,))
+        return max(own.data.max_length for own in self.parts)
 
     def max_length_of(self, task: Task) -> int:
         return next((own for own in self.mix if own.name == task.source), self).data.max_length
@@ -223,8 +230,8 @@ class Recipe(EpisodeSettings):
     def held_out_tasks(self, tasks: TaskFile) -> Selection:
         """Each source of a mix has its own split, and `eval.limit` to itself."""
         splits = [self.eval.split] if self.eval.split else ["validation", "test"]
-        names = [source.name for source in self.mix] or [None]
-        parts = [self._of(tasks, name, *splits).evenly(self.eval.limit) for name in names]
+        names: list[str | None] = [source.name for source in self.mix]
+        parts = [self._of(tasks, name, *splits).evenly(self.eval.limit) for name in names or [None]]
         return replace(parts[0], positions=[at for part in parts for at in part.positions])
 
     def _of(
@@ -271,12 +278,15 @@ class Recipe(EpisodeSettings):
                 table.model_dump(exclude_defaults=True) if isinstance(table, Settings) else table
             ):
                 log.warning("[%s] has no effect, because the algorithm is %s", key, name)
-        self._check_mix() if self.mix else self._check_source()
+        if self.mix:
+            self._check_mix()
+        else:
+            self._check_source()
         if self.warm_start.steps and not self.has_tasks_file:
             raise ValueError("warm_start learns from tasks' fixes; for data, run sft first")
         if self.guidance != GuidanceSettings() and not (rl and self.has_tasks_file):
             raise ValueError("guidance is for RL on a tasks file; remove it")
-        agents = {own.agent.name.lower() for own in self.sources.values() or (self,)}
+        agents = {own.agent.name.lower() for own in self.parts}
         if self.guidance.hints and agents == {"repair"}:
             raise ValueError("guidance.hints: the agent repair reads none; use guidance.sft_weight")
         if self.task_sampler.name.lower() == "adaptive" and not rl:

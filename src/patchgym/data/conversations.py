@@ -127,7 +127,7 @@ def _message(turn: dict[str, Any], padded: bool) -> Message:
         thoughts = [part for part in content if part.get("type") == "thinking"]
         reasoning = reasoning or "\n".join(_first(part, "thinking", "text") for part in thoughts)
         content = [part for part in content if part not in thoughts]
-    message = {"role": role, "content": _text(content, role)}
+    message: Message = {"role": role, "content": _text(content, role)}
     message |= {key: str(turn[key]) for key in _KEPT if turn.get(key)}
     if role != "assistant":
         return message

@@ -113,7 +113,7 @@ class _Reward:
         self._function = choice.function or plugins.build("reward", choice)
         self._code = Vocabulary(self._function)
         self._thread = None if self._code.needs_main_thread else thread
-        self._takes_messages = self._code.checks_for_messages or None  # None is not yet known
+        self._takes_messages: bool | None = self._code.checks_for_messages or None  # None: unknown
 
     async def score(self, group: _Group) -> list[float | None]:
         try:

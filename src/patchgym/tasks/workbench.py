@@ -88,7 +88,7 @@ class Workbench:
     ) -> AsyncIterator[tuple[Task, Sandbox]]:
         """As `staged`, for an unvalidated example, which gets its buggy files and nothing else."""
         files = await in_thread(buggy_files, task)
-        spec = SandboxSpec(task.environment.workdir, None, mounts=mounts)
+        spec = SandboxSpec(task.environment.workdir, None, mounts=dict(mounts))
         async with self.sandboxes.lease(spec, renewed=True) as sandbox:
             with faults_as("setup"):
                 for path, data in files.items():

@@ -21,7 +21,7 @@ _DATA_SUFFIXES = (".json", ".jsonl", ".csv", ".parquet")
 
 def plan(recipe: Recipe, out: Path | None) -> tuple[dict[str, Any], str]:
     """As data, and as text. It needs no GPU, and downloads nothing."""
-    for own in recipe.sources.values() or (recipe,):
+    for own in recipe.parts:
         _check_paths(own)
     mesh, ranks = recipe.learner.mesh, ranks_of(recipe)
     if ranks == 1 and not recipe.cluster.ray:  # torchrun will start as many as the mesh needs
@@ -96,10 +96,9 @@ def _notes(recipe: Recipe) -> Iterator[str]:
 
 def _data_paths(recipe: Recipe) -> Iterator[str]:
     """Those that cannot be the name of a dataset on the hub."""
-    for own in recipe.sources.values():
-        yield from _data_paths(own)
-    if recipe.tasks.path:
-        yield recipe.tasks.path
-    for name in filter(None, (recipe.data.path, recipe.data.eval_path)):
-        if name.startswith(("/", "./", "../")) or name.lower().endswith(_DATA_SUFFIXES):
-            yield name
+    for own in recipe.parts:
+        if own.tasks.path:
+            yield own.tasks.path
+        for name in filter(None, (own.data.path, own.data.eval_path)):
+            if name.startswith(("/", "./", "../")) or name.lower().endswith(_DATA_SUFFIXES):
+                yield name

@@ -41,7 +41,7 @@ def score(
     if not (teacher and calls):
         return score_outcomes(outcomes)
     kl = teacher_kl(teacher, calls)
-    if recipe.has_tasks_file or any(own.rewards for own in (recipe, *recipe.mix)):
+    if recipe.has_tasks_file or any(own.rewards for own in recipe.parts):
         return score_outcomes(outcomes) | {"teacher_kl": kl}
     return {"loss": kl}  # nothing else says what a good answer is
 

@@ -179,7 +179,7 @@ def _usual_roots(root: Path, folder: Path) -> list[str]:
 def _declared(root: Path, folder: Path) -> Project:
     """From a release's metadata, or else from `pyproject.toml` alone."""
     roots = _usual_roots(root, folder)
-    eggs = [egg for at in (*roots, folder) for egg in (root / at).glob("*.egg-info/PKG-INFO")]
+    eggs = [egg for at in (*roots, str(folder)) for egg in (root / at).glob("*.egg-info/PKG-INFO")]
     if eggs and (root / folder / "PKG-INFO").is_file():
         info = PathDistribution(eggs[0].parent)
         entry_points = info.read_text("entry_points.txt") or ""
