@@ -33,7 +33,8 @@ def test_calls_that_come_and_go_keep_the_cache_right_and_bounded(tmp_path, famil
             known.append((*draft.request.prompt_ids, *draft.tokens))
         tree = worker._engine._tree
         slots = [slot for node in tree.nodes() for slot in node.slots]
-        assert sorted([*slots, *tree._free]) == list(range(48))
+        free = [slot for gap in tree._gaps.items() for slot in range(*gap)]
+        assert sorted([*slots, *free]) == list(range(48))
 
     assert len(over) > 80 and worker.counters.requested > worker.counters.computed > 4 * 48
     samples = [Sample(tuple(d.tokens), tuple(d.logprobs), d.finish, 0) for d in over]

@@ -11,7 +11,7 @@ import httpx
 
 from patchgym.agents.model import Ledger
 from patchgym.chat.codec import whole_characters
-from patchgym.chat.messages import arguments_of, reply_message, text_of
+from patchgym.chat.messages import arguments_of, reply_message, text_of, user
 from patchgym.errors import BudgetSpent, FaultError, InputError, describe, faults_as
 from patchgym.records import Call, Message, Reply, Tool, ToolCall
 
@@ -44,7 +44,7 @@ class EndpointModel(Ledger):
         with self._call(self.room(messages, tools=tools), max_tokens) as (number, seed, limit):
             request = {
                 "model": self.name,
-                "messages": messages,
+                "messages": [user(m["content"]) if m.get("feedback") else m for m in messages],
                 "temperature": self.sampling.temperature,
                 "top_p": self.sampling.top_p,
                 "max_completion_tokens": limit,

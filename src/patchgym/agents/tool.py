@@ -15,11 +15,12 @@ from pydantic import Field, ValidationError, create_model
 
 from patchgym import settings
 from patchgym.agents.fixes import trusted_changes
-from patchgym.chat.messages import assistant, system, tool_result, user
+from patchgym.chat.messages import assistant, feedback, system, tool_result, user
 from patchgym.protocols import Model, Sandbox
 from patchgym.records import Message, Task, Tool, ToolCall
 from patchgym.settings import explain, suggest
 
+_NUDGE = "Call a tool. If you are done, call submit."
 _REPLY_ROOM = 2048
 _RECALLED_CALLS = 12
 VIEW_LINES = 100
@@ -51,7 +52,7 @@ class ToolAgent:
             turn = [reply.message]
             if not reply.tool_calls:
                 model.note_unparsed(reply)
-                turn.append(user(reply.malformed or "Call a tool. If you are done, call submit."))
+                turn.append(feedback(reply.malformed or _NUDGE))
             for call in reply.tool_calls:
                 try:
                     arguments = checked_arguments(call)

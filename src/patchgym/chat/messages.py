@@ -20,6 +20,11 @@ def user(text: str) -> Message:
     return {"role": "user", "content": text}
 
 
+def feedback(text: str) -> Message:
+    """What an agent says to a reply that ran no tool. Unlike a user's, it begins no new query."""
+    return user(text) | {"feedback": True}
+
+
 def assistant(text: str = "", *calls: tuple[str, dict[str, Any]]) -> Message:
     """A reply, with tool calls given as (name, arguments)."""
     message: Message = {"role": "assistant", "content": text}
@@ -79,6 +84,8 @@ def _normalise(given: Message) -> Message:
     role, content = str(given["role"]).lower(), text_of(given.get("content"))
     if role not in _ROLES:
         raise ValueError(f"unknown role {role!r}; choose from {', '.join(_ROLES)}")
+    if role == "user" and given.get("feedback") is True:
+        return feedback(content)
     if role != "assistant":
         return {"role": "system" if role == "developer" else role, "content": content}
     functions = [call.get("function") or call for call in given.get("tool_calls") or ()]

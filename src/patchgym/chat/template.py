@@ -174,6 +174,8 @@ class Chat:
         return self.codec.escape(tools)
 
     def escape(self, message: Message) -> Message:
+        if message.get("feedback") and self._thinks and "<tool_response>" in self.template:
+            message = message | {"role": "tool"}  # a user's turn would drop all earlier thinking
         if message["role"] != "assistant":
             return self.codec.escape(message)
         if self._thinks and "reasoning_content" not in message:

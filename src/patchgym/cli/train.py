@@ -47,9 +47,11 @@ def init(
 
     from patchgym.config.machine import gpu_memories
     from patchgym.config.starter import starter_recipe
+    from patchgym.sampling.vllm.installing import find_vllm
 
     gpus = gpu_memories()
-    recipe = starter_recipe(gpus, printable(shlex.quote(str(path))).replace("\n", " "))
+    name = printable(shlex.quote(str(path))).replace("\n", " ")
+    recipe = starter_recipe(gpus, name, has_vllm=find_vllm() is not None)
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("x", encoding="utf-8") as file:
         file.write(recipe)

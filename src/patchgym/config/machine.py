@@ -9,9 +9,11 @@ import torch
 
 from patchgym.errors import PatchgymError, install_command
 from patchgym.languages.registry import language_named, language_names
+from patchgym.models.cuda import missing_delta_net_kernels, missing_for_triton, why_no_cuda
 from patchgym.models.hardware import resolve_hardware
 from patchgym.models.settings import ModelSettings
 from patchgym.records import SandboxSpec
+from patchgym.sampling.vllm.installing import HOW_TO_INSTALL, find_vllm
 from patchgym.sandbox.pool import Sandboxes
 
 EXTRAS = ("vllm", "ray", "modal", "wandb")
@@ -34,7 +36,8 @@ def get_device_info() -> dict[str, Any]:
 
 def gpu_memories() -> list[float]:
     """In GiB, for each visible GPU."""
-    devices = range(torch.cuda.device_count())
+    usable = resolve_hardware(ModelSettings()).device != "cpu"
+    devices = range(torch.cuda.device_count() if usable else 0)
     return [torch.cuda.get_device_properties(index).total_memory / 2**30 for index in devices]
 
 
@@ -42,12 +45,25 @@ async def examine() -> dict[str, Any]:
     """Each part is `{"ok": bool, "detail": its version, or its remedy}`."""
     return {
         "devices": get_device_info(),
+        "gpu": _gpu_parts(),
         "sandboxes": {
             "bubblewrap": await _try_default_sandbox(),
             "docker": _program("docker", "docker.io", "client found; its engine was not contacted"),
         },
         "programs": {"git": _program("git", "git", "found"), **_toolchains()},
         "extras": {extra: _extra(extra) for extra in EXTRAS},
+    }
+
+
+def _gpu_parts() -> dict[str, Any]:
+    if not torch.cuda.is_available():
+        return {"cuda": {"ok": False, "detail": why_no_cuda()}}
+    tools, kernels = " and ".join(missing_for_triton()), " ".join(missing_delta_net_kernels())
+    remedy = kernels and f"Qwen3.5 and Qwen3.8 are slow until you run: pip install {kernels}"
+    return {
+        "cuda": {"ok": True, "detail": torch.version.cuda},
+        "triton": {"ok": not tools, "detail": tools or "found, with a C compiler and Python.h"},
+        "delta_net": {"ok": not kernels, "detail": remedy or "found its fast kernels"},
     }
 
 
@@ -76,6 +92,9 @@ def _toolchains() -> dict[str, Any]:
 
 
 def _extra(name: str) -> dict[str, Any]:
+    if name == "vllm":
+        python = find_vllm()
+        return {"ok": python is not None, "detail": python or HOW_TO_INSTALL}
     try:
         return {"ok": True, "detail": importlib.metadata.version(name)}
     except importlib.metadata.PackageNotFoundError:

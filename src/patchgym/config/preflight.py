@@ -1,4 +1,4 @@
-"""Before a model loads: a sandbox starts, a task's controls hold, and the prompt fits."""
+"""Before a model loads: the GPU can be used, a sandbox starts, controls hold, the prompt fits."""
 
 import logging
 from typing import cast
@@ -7,7 +7,10 @@ from patchgym.chat.template import Chat
 from patchgym.concurrency import map_bounded
 from patchgym.config.recipe import Recipe
 from patchgym.errors import BudgetSpent, FaultError, InputError
-from patchgym.plugins import BUILT_IN
+from patchgym.models.cuda import missing_delta_net_kernels, missing_for_triton
+from patchgym.models.families import family_of
+from patchgym.models.loading import load_config
+from patchgym.plugins import BUILT_IN, settings_of
 from patchgym.protocols import Sampler
 from patchgym.records import Sample, SampleRequest, Task
 from patchgym.rewards.scoring import check_columns
@@ -23,7 +26,25 @@ _TRIED = 3  # one bad task is no reason to refuse a whole set
 _TRIED_FIXES = 64  # an agent's format may suit only a few
 
 
+def check_gpu(recipe: Recipe) -> None:
+    """For a recipe whose hardware has been resolved, which has checked the driver."""
+    if recipe.model.device == "cpu":
+        return
+    config = load_config(recipe.model)
+    family = family_of(config, recipe.model.family)
+    if family.shares_prefixes and (missing := list(missing_for_triton())):
+        raise InputError(f"training on a GPU compiles kernels, and needs {' and '.join(missing)}")
+    if "delta_net" in family.layer_kinds(config) and (slow := missing_delta_net_kernels()):
+        log.warning(
+            "the delta nets of %s will run in plain PyTorch, which is many times slower. "
+            "Run: pip install %s",
+            *(recipe.model.name, " ".join(slow)),
+        )
+
+
 async def preflight(recipe: Recipe, file: TaskFile, runner: Runner, chat: Chat) -> None:
+    if recipe.is_rl:
+        _warn_of_a_narrow_sampler(recipe, runner)
     for source, own in (recipe.sources or {"": recipe}).items():
         # A plain prompt was measured as it was read, and its rewards must see only real answers.
         tasks = recipe.training_tasks(file, source or None).of_kind("repair", "flag")
@@ -38,6 +59,18 @@ async def preflight(recipe: Recipe, file: TaskFile, runner: Runner, chat: Chat) 
             await _check_demonstrations(file, shown[:_TRIED_FIXES], runner, chat)
     if recipe.tasks.require_controls:
         await _check_all_controls(file, runner)
+
+
+def _warn_of_a_narrow_sampler(recipe: Recipe, runner: Runner) -> None:
+    cluster, sampler = recipe.cluster, settings_of("sampler", recipe.sampler)
+    episodes = runner.width * (cluster.episode_workers or 1)
+    calls = getattr(sampler, "max_calls", None)
+    if calls and episodes > (calls := calls * (cluster.sampler_nodes or cluster.nodes)):
+        log.warning(
+            "%d episodes run at once, but only %d can sample; raise sampler.max_calls, or lower "
+            "rollout.concurrency",
+            *(episodes, calls),
+        )
 
 
 async def _check_prompt(recipe: Recipe, tasks: Selection, runner: Runner, chat: Chat) -> None:

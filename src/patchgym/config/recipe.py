@@ -25,6 +25,7 @@ from patchgym.rewards.scoring import RewardChoice
 from patchgym.rollout.setup import AgentChoice, EpisodeSettings, SamplerChoice, needs_model
 from patchgym.runs.folder import RunFolder
 from patchgym.runs.sinks import LoggingSettings
+from patchgym.sampling.choosing import chosen_sampler
 from patchgym.settings import Settings, plain_key, suggest
 from patchgym.tasks.selection import Selection
 from patchgym.tasks.store import TaskFile
@@ -351,6 +352,11 @@ class Recipe(EpisodeSettings):
     def ready(cls, tables: object, where: str) -> Self:
         """Checked as a whole, and with every part that it names found, though not started."""
         recipe = cls.check(tables, where)
+        if recipe.sampler.name.lower() == "auto":
+            embedded = recipe.deterministic or recipe.train.max_staleness > 0
+            machine = recipe.model.device, recipe.budgets.context
+            sampler = chosen_sampler(recipe.sampler, *machine, needs_embedded=embedded)
+            recipe = recipe.model_copy(update={"sampler": sampler})
         try:
             recipe = recipe.model_copy(update={"train": recipe.build_algorithm().train})
             recipe._refuse_what_cannot_be_honoured()

@@ -49,6 +49,7 @@ temperature = 0
 _GPU = """
 [model]
 name = "{model}"
+device = "cuda"
 lora.enabled = {lora}  # false trains every weight
 
 [tasks]
@@ -63,6 +64,9 @@ thinking = false
 
 [sampler]
 {sampler}
+
+[rollout]
+concurrency = 64  # a whole step
 
 [learner]
 micro_batch_tokens = {context}
@@ -98,7 +102,7 @@ _ADAPTED = (
 )
 
 
-def starter_recipe(gpus: Sequence[float], path: str) -> str:
+def starter_recipe(gpus: Sequence[float], path: str, has_vllm: bool = False) -> str:
     """For a machine whose GPUs have this many GiB each. `path` is how a shell names the file."""
     if not gpus:
         return _HEAD.format(machine="a CPU", launcher="patchgym", path=path) + _CPU
@@ -110,10 +114,13 @@ def starter_recipe(gpus: Sequence[float], path: str) -> str:
         path=path,
     )
     model, context = next(row[1:] for row in _ADAPTED if memory >= row[0])
-    if ranks >= 8 and memory >= 75:
-        sampler = f'name = "vllm"  # needs the vllm extra\nreplicas = {ranks}\ncontext = {context}'
+    chosen = {"model": model, "lora": "true", "warm_steps": 40, "rate": "2e-5"}
+    if large := ranks >= 8 and memory >= 75:
         chosen = {"model": "Qwen/Qwen3.5-9B", "lora": "false", "warm_steps": 0, "rate": "1e-6"}
-    else:
-        sampler = f"cache_tokens = {2 * context}"
-        chosen = {"model": model, "lora": "true", "warm_steps": 40, "rate": "2e-5"}
+    sampler = (
+        'name = "auto"  # vLLM after `patchgym install-vllm`, and else the slower embedded one'
+    )
+    if large or has_vllm:
+        advice = "" if has_vllm else "  # first run: patchgym install-vllm"
+        sampler = f'name = "vllm"{advice}\nreplicas = {ranks}\ncontext = {context}'
     return head + _GPU.format(sampler=sampler, context=context, ranks=ranks, **chosen)

@@ -6,12 +6,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from patchgym.config.machine import gpu_memories
 from patchgym.config.recipe import Recipe
 from patchgym.distributed.ranks import rank_count
 from patchgym.errors import InputError, import_extra
-from patchgym.plugins import Choice
+from patchgym.learner.memory import estimate_memory
+from patchgym.plugins import Choice, settings_of
 from patchgym.protocols import Sampler
 from patchgym.rollout.runner import Runner
+from patchgym.sampling.settings import EmbeddedSettings
+from patchgym.sampling.vllm.settings import VllmSettings, without_learner
+
+_USABLE_SHARE = 0.8  # of a GPU. The rest is for CUDA, NCCL and the learner's checks
 
 
 @dataclass(frozen=True)
@@ -21,11 +27,12 @@ class Cluster:
     """Raises if a rank has died. torchrun watches its own."""
 
     def sampler(self, recipe: Recipe) -> Choice | Sampler:
+        choice = _beside_the_learner(recipe)
         if not self.sampling_nodes:
-            return recipe.sampler
+            return choice
         from patchgym.distributed.on_ray.node import NodeSamplers
 
-        return NodeSamplers(self.sampling_nodes, recipe.sampler, recipe.model)
+        return NodeSamplers(self.sampling_nodes, choice, recipe.model)
 
     def spread(self, runner: Runner, recipe: Recipe) -> Runner:
         if not recipe.cluster.episode_workers:
@@ -33,6 +40,27 @@ class Cluster:
         from patchgym.distributed.on_ray.workers import SpreadRunner
 
         return SpreadRunner(runner, recipe)
+
+
+def _beside_the_learner(recipe: Recipe) -> Choice:
+    """The recipe's sampler, with the memory that the learner leaves it, unless the recipe says."""
+    choice, settings = recipe.sampler, settings_of("sampler", recipe.sampler)
+    if recipe.cluster.sampler_nodes:
+        return without_learner(choice)
+    if recipe.model.device == "cpu":
+        return choice
+    more: dict[str, Any] = {}
+    if isinstance(settings, EmbeddedSettings):
+        # In these modes free memory is no guide: the learner works meanwhile, or it may not vary.
+        if not settings.cache_tokens and (recipe.train.max_staleness or recipe.deterministic):
+            more["cache_tokens"] = 2 * recipe.budgets.context
+    elif isinstance(settings, VllmSettings) and settings.sleeps and not settings.urls:
+        layout = recipe.model, recipe.learner, recipe.budgets.context, ranks_of(recipe)
+        reference = recipe.build_algorithm().needs_reference
+        if not settings.gpu_memory and (held := estimate_memory(*layout, reference=reference)):
+            share = (held.weights + held.optimizer + held.working) / 2**30 / min(gpu_memories())
+            more["gpu_memory"] = round(max(0.1, _USABLE_SHARE - share), 2)
+    return Choice(name=choice.name, **choice.options | more)
 
 
 def ranks_of(recipe: Recipe) -> int:

@@ -13,7 +13,7 @@ from patchgym.errors import InputError
 from patchgym.learner.settings import LearnerSettings
 from patchgym.models import lora
 from patchgym.models.families import Family, family_of
-from patchgym.models.hardware import torch_dtype
+from patchgym.models.hardware import free_gpu_bytes, torch_dtype
 from patchgym.models.loading import empty_model, load_config
 from patchgym.models.logprobs import chunk_rows
 from patchgym.models.policy import Policy
@@ -124,8 +124,7 @@ def activation_bytes(config: Any, family: Family, size: int, full: bool) -> list
 def activation_budget(device: torch.device) -> int:
     """How many bytes of activations may be kept rather than recomputed."""
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return (torch.cuda.mem_get_info(device)[0] + cached) // 3
+        return free_gpu_bytes(device) // 3
     total = psutil.virtual_memory().total
     with suppress(OSError, ValueError):  # no cgroup, or no limit
         total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))

@@ -19,6 +19,7 @@ from patchgym.models.forest import Forest
 
 _SMALL = 128  # neighbouring subtrees of this many tokens in all share a call, under a mask
 _FLEX_BLOCK = 128
+_FLEX_VARIANTS = 64  # one process may train models of several shapes and precisions
 
 
 def tree_attention(
@@ -121,7 +122,8 @@ def by_flex_blocks(
     mask = forest.plans["flex"]
     padding = (0, 0, 0, mask.shape[-1] - len(forest))
     padded = [F.pad(each, padding).contiguous() for each in (query, key, value)]
-    out = _compiled_flex()(*padded, block_mask=mask, scale=scale, enable_gqa=True)
+    with torch._dynamo.config.patch(recompile_limit=_FLEX_VARIANTS):
+        out = _compiled_flex()(*padded, block_mask=mask, scale=scale, enable_gqa=True)
     return out[:, :, : len(forest)]
 
 
@@ -149,4 +151,4 @@ def block_mask(forest: Forest, device: torch.device) -> BlockMask:
 @cache
 def _compiled_flex() -> Callable[..., Any]:
     # With fullgraph, a failure to compile is an error, not a silent T x T matrix of scores.
-    return torch.compile(flex_attention, fullgraph=True, recompile_limit=64)  # type: ignore[call-overload]
+    return torch.compile(flex_attention, fullgraph=True)

@@ -87,6 +87,8 @@ def _recur(kernels: Any, forest: Forest, *inputs: Tensor) -> Tensor:
 
 def _delta_rule(kernels: Any, state: Tensor | None, *piece: Tensor) -> tuple[Tensor, Tensor]:
     query, key, value, decay, beta = piece
+    if (repeats := value.shape[2] // key.shape[2]) > 1:  # older kernels leave this to the caller
+        query, key = (each.repeat_interleave(repeats, dim=2) for each in (query, key))
     unpadded = {"chunk_size": min(query.shape[1], _CHUNK)} if query.is_cpu else {}
     return kernels.torch_chunk_gated_delta_rule(
         query,

@@ -1,10 +1,12 @@
 """Chooses device, precision and threads from the machine, and sets the process up for them."""
 
 import ctypes
+import logging
 import math
 import os
 import platform
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -12,7 +14,10 @@ import torch
 
 from patchgym import concurrency
 from patchgym.errors import InputError
+from patchgym.models.cuda import driver_version, why_no_cuda
 from patchgym.models.settings import ModelSettings
+
+log = logging.getLogger(__name__)
 
 _CGROUP = Path("/sys/fs/cgroup")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
@@ -20,13 +25,15 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc
 
 def resolve_hardware(settings: ModelSettings) -> ModelSettings:
     """The same settings, with a definite device, dtype and number of threads."""
-    device = settings.device
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = _best_device() if settings.device == "auto" else settings.device
+    if device != "cpu" and not torch.cuda.is_available():
+        raise InputError(
+            f'model.device is {device!r}, but {why_no_cuda()}; or set model.device = "cpu"'
+        )
     if device != "cpu" and (torch.device(device).index or 0) >= torch.cuda.device_count():
         raise InputError(
             f"model.device is {device!r}, but torch sees {torch.cuda.device_count()} CUDA "
-            'devices. Set model.device = "auto", or install a CUDA build of torch'
+            "devices. Name one of them"
         )
     dtype = _best_dtype(device) if settings.dtype == "auto" else settings.dtype
     threads = settings.threads or _usable_cores()
@@ -48,8 +55,23 @@ def apply_hardware(settings: ModelSettings, deterministic: bool) -> ModelSetting
     return settings
 
 
+def free_gpu_bytes(device: torch.device) -> int:
+    """With what torch's allocator keeps for reuse."""
+    kept = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + kept
+
+
 def torch_dtype(settings: ModelSettings) -> torch.dtype:
     return getattr(torch, resolve_hardware(settings).dtype)
+
+
+@cache  # so that it warns once
+def _best_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    if driver_version() and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        log.warning("using the CPU, because %s", why_no_cuda())
+    return "cpu"
 
 
 def _best_dtype(device: str) -> str:

@@ -3,10 +3,10 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, cast
+from typing import Protocol, Self, cast
 
 import httpx
 
@@ -16,6 +16,7 @@ from patchgym.agents.model import Budgets, Ledger, RecordingModel
 from patchgym.chat.template import Chat
 from patchgym.protocols import Model, Sampler
 from patchgym.records import Call, Sample, SampleRequest, Task, Try
+from patchgym.sampling.admission import Admission
 from patchgym.sampling.settings import SamplingSettings
 
 _ENDPOINT_TIMEOUT_S = 1800
@@ -56,13 +57,16 @@ class SamplerActor:
     deterministic: bool = False
 
     def __post_init__(self) -> None:
-        self._rounds = Rounds(self.sampler)
+        self._rounds, self._admission = Rounds(self.sampler), Admission(self.sampler)
 
     @asynccontextmanager
     async def model(self, job: Job, budgets: Budgets) -> AsyncIterator[RecordedModel]:
-        # A model only ever samples, which is all that Rounds can do.
-        sampler = cast(Sampler, self._rounds) if self.deterministic else self.sampler
-        with self._rounds.seat(job.id) if self.deterministic else nullcontext():
+        with (
+            self._rounds.seat(job.id)
+            if self.deterministic
+            else self._admission.seat(job.group, budgets.calls, budgets.context)
+        ) as seat:
+            sampler = cast(Sampler, seat)  # a model only ever samples, which is all that it can do
             yield RecordingModel(self.sampling, budgets, job.seed, self.chat, sampler, job.id)
 
 
@@ -108,10 +112,10 @@ class Rounds:
         return getattr(self._sampler, "can_score", False)
 
     @contextmanager
-    def seat(self, episode: str) -> Iterator[None]:
+    def seat(self, episode: str) -> Iterator[Self]:
         self._seated[episode] += 1
         try:
-            yield
+            yield self
         finally:
             self._seated[episode] -= 1
             if not self._seated[episode]:

@@ -1,5 +1,6 @@
 """The settings that define an episode, and the parts that they name."""
 
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Self
@@ -19,6 +20,8 @@ from patchgym.sandbox.pool import Sandboxes, SandboxSettings
 from patchgym.settings import Settings
 from patchgym.tasks.workbench import GraderChoice, Workbench
 
+log = logging.getLogger(__name__)
+
 
 class AgentChoice(Choice):
     name: str = "tool"
@@ -27,7 +30,7 @@ class AgentChoice(Choice):
 
 class SamplerChoice(Choice):
     name: str = "embedded"
-    """`embedded`, `vllm`, or a plugin."""
+    """`embedded`, `vllm`, or a plugin. In a recipe, `auto` is vLLM on a GPU that has it."""
 
 
 class EpisodeSettings(Settings):
@@ -63,6 +66,13 @@ async def open_runner(settings: EpisodeSettings) -> AsyncIterator[Runner]:
     agent, scorer = next(iter(sources.values()), None) or player(settings)
     grader = plugins.build("grader", settings.grader) if settings.grader else None
     async with Sandboxes(settings.sandbox) as sandboxes:
+        wanted, room = settings.rollout.concurrency, sandboxes.capacity
+        if wanted > room and "concurrency" in settings.rollout.model_dump(exclude_defaults=True):
+            limit = "sandbox.capacity" if room == settings.sandbox.capacity else "sandbox.hosts"
+            log.warning(
+                "rollout.concurrency is %d, but %s allows only %d sandboxes; raise that capacity",
+                *(wanted, limit, room),
+            )
         bench = Workbench(sandboxes, grader)
         yield Runner(bench, agent, settings.rollout, settings.budgets, scorer, sources)
 

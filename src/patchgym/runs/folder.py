@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
@@ -152,13 +153,15 @@ def as_commit(value: Any) -> Commit:
 
 def file_digests(base: Path, paths: Iterable[Path] | None = None) -> dict[str, str]:
     """The SHA-256 of each file under `base`, or of these, by its path relative to `base`."""
-    digests = {}
-    for path in sorted(base.rglob("*") if paths is None else paths):
-        if path.is_file():
-            with path.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()
-            digests[path.relative_to(base).as_posix()] = digest
-    return digests
+    files = [path for path in sorted(base.rglob("*") if paths is None else paths) if path.is_file()]
+
+    def digest(path: Path) -> tuple[str, str]:
+        with path.open("rb") as file:
+            found = hashlib.file_digest(file, "sha256").hexdigest()
+        return path.relative_to(base).as_posix(), found
+
+    with ThreadPoolExecutor() as threads:  # each rank writes a file of gigabytes
+        return dict(threads.map(digest, files))
 
 
 def _read_header(folder: Path) -> tuple[bytes, dict[str, Any]]:

@@ -93,9 +93,9 @@ class DeltaNetPlan:
         for offsets, sources, targets, carrier in self._batches:
             carrier.update_conv_state(conv[sources], layer)
             carrier.update_recurrent_state(recurrent[sources], layer)
-            output[0, offsets] = forward(hidden[0, offsets], cache=carrier)
-            conv[targets] = carrier.get_conv_state(layer)
-            recurrent[targets] = carrier.get_recurrent_state(layer)
+            output[0, offsets] = forward(hidden[0, offsets], carrier)
+            conv[targets] = carrier.layers[layer].conv_states[0]
+            recurrent[targets] = carrier.layers[layer].recurrent_states[0]
             carrier.layers[layer] = type(carrier.layers[layer])()  # frees its copies
         return output
 

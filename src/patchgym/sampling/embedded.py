@@ -44,6 +44,12 @@ class EmbeddedSampler:
         return self._worker.counters
 
     @property
+    def cache_tokens(self) -> int | None:
+        """Known from the first call on. Without a prefix tree, nothing stays between calls."""
+        limits = self._worker.limits
+        return limits.cache_tokens if limits and self._worker.shares_prefixes else None
+
+    @property
     def can_score(self) -> bool:
         """Many replies cost little only where they share one prefix tree."""
         return self._worker.shares_prefixes

@@ -1,6 +1,7 @@
 """The loops that advance all running calls. They are synchronous, and know nothing of versions."""
 
 import copy
+import inspect
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,8 +14,8 @@ from patchgym.errors import InputError
 from patchgym.sampling.attention import AttentionPlan, KeyValueCache
 from patchgym.sampling.delta_net import DeltaNetPlan, StateCache, rewind_to_states
 from patchgym.sampling.draw import Draft, draw, score
+from patchgym.sampling.limits import Limits
 from patchgym.sampling.radix import Node, RadixTree, Span
-from patchgym.sampling.settings import EmbeddedSettings
 
 
 @dataclass
@@ -32,9 +33,7 @@ class Counters:
 class TreeEngine:
     """Every call is a path in one radix tree, and each node is computed once."""
 
-    def __init__(
-        self, model: Any, limits: EmbeddedSettings, counters: Counters, recurrent: bool
-    ) -> None:
+    def __init__(self, model: Any, limits: Limits, counters: Counters, recurrent: bool) -> None:
         self._model, self._limits, self._counters = model, limits, counters
         self._tree = RadixTree(limits.cache_tokens)
         self._keys = KeyValueCache(model, limits.cache_tokens)
@@ -95,15 +94,20 @@ class TreeEngine:
         return [node for node in nodes if node.pending]
 
     def _chunk(self, pending: Sequence[Node]) -> list[Span]:
-        spans, size = [], 0
+        """In depth-first order, which attention relies on."""
+        counts, room = {}, self._limits.chunk_tokens
         for node in pending[: self._limits.max_calls]:
-            if count := min(node.pending, self._limits.chunk_tokens - size):
-                spans.append(Span(node, node.done, node.done + count, size))
-                size += count
+            if count := min(node.pending, room):
+                counts[node], room = count, room - count
+        spans, offset = [], 0
+        for node in sorted(counts, key=lambda node: [above.tokens[0] for above in node.path()]):
+            spans.append(Span(node, node.done, node.done + counts[node], offset))
+            offset += counts[node]
         return spans
 
     def _compute(self, spans: Sequence[Span]) -> None:
-        self._tree.allocate(spans, set(self.running.values()))
+        headroom = max(draft.request.max_tokens for draft in self.running) - 1
+        self._tree.allocate(spans, set(self.running.values()), headroom)
         tokens = [token for span in spans for token in span.node.tokens[span.first : span.last]]
         positions = [span.node.start + i for span in spans for i in range(span.first, span.last)]
         attention = AttentionPlan(spans, self._keys)
@@ -154,9 +158,11 @@ class PlainEngine:
     Only calls that start together with the same prompt share its computation.
     """
 
-    def __init__(self, model: Any, limits: EmbeddedSettings, counters: Counters) -> None:
+    def __init__(self, model: Any, limits: Limits, counters: Counters) -> None:
         self._model, self._limits, self._counters = model, limits, counters
         self.running: dict[Draft, Any] = {}
+        takes = inspect.signature(model.forward).parameters.keys()
+        self._keyword = min(takes & {"cache", "cache_params", "past_key_values"}, default="cache")
 
     def step(self, drafts: Sequence[Draft]) -> None:
         caches, self.running = self.running, dict.fromkeys(self._admitted(drafts))
@@ -184,6 +190,6 @@ class PlainEngine:
 
     def _extend(self, cache: Any, tokens: Sequence[int], new: int) -> tuple[torch.Tensor, Any]:
         ids = torch.tensor([tokens if cache is None else tokens[-new:]], device=self._model.device)
-        output = self._model(input_ids=ids, cache=cache, use_cache=True, logits_to_keep=1)
+        output = self._model(ids, **{self._keyword: cache}, use_cache=True, logits_to_keep=1)
         self._counters.computed += ids.shape[1]
-        return output.logits[:, -1], output.get("cache")
+        return output.logits[:, -1], output.get(self._keyword)

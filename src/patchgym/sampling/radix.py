@@ -58,7 +58,7 @@ class Span:
 class RadixTree:
     def __init__(self, capacity: int) -> None:
         self.root = Node(None, (), 0)
-        self._free = np.arange(capacity)
+        self._gaps = {0: capacity}  # runs of free slots: start -> stop
 
     def nodes(self) -> Iterator[Node]:
         stack = list(self.root.children.values())
@@ -79,21 +79,40 @@ class RadixTree:
             at += common
         return node
 
-    def allocate(self, spans: Collection[Span], tips: Collection[Node]) -> None:
-        """Give the spans their slots. What leads to `tips` is not evicted for them."""
+    def allocate(self, spans: Collection[Span], tips: Collection[Node], headroom: int) -> None:
+        """Give the spans their slots. What leads to `tips` is not evicted for them.
+
+        A sequence goes on in adjacent slots where it can, as those are read fastest. So one
+        that starts elsewhere leaves `headroom` to what lies before it.
+        """
         needs = [(span.node, max(0, span.last - len(span.node.slots))) for span in spans]
-        if (short := sum(count for _, count in needs) - len(self._free)) > 0:
+        free = sum(self._gaps.values()) - sum(self._gaps)
+        if (short := sum(count for _, count in needs) - free) > 0:
             self._evict(short, tips)
         for node, count in needs:
-            node.slots = np.concatenate([node.slots, self._free[:count]])
-            self._free = self._free[count:]
+            while count:
+                before = node.slots if len(node.slots) or not node.parent else node.parent.slots
+                taken = self._take(int(before[-1]) + 1 if len(before) else 0, count, headroom)
+                node.slots, count = np.concatenate([node.slots, taken]), count - len(taken)
+
+    def _take(self, start: int, count: int, headroom: int) -> NDArray[np.int64]:
+        """Up to `count` adjacent slots: from `start` if that is free, else of the widest gap."""
+        if (stop := self._gaps.pop(start, None)) is None:
+            start, stop = max(self._gaps.items(), key=lambda gap: gap[1] - gap[0])
+            del self._gaps[start]
+            if (skipped := min(headroom, (stop - start - count) // 2)) > 0:
+                self._gaps[start] = start + skipped
+                start += skipped
+        if start + count < stop:
+            self._gaps[start + count] = stop
+        return np.arange(start, min(start + count, stop))
 
     def _evict(self, count: int, tips: Collection[Node]) -> None:
         """Drop whole leaves, least recently used first."""
         order = {node: index for index, node in enumerate(self.nodes())}  # settles ties
         leaves = [(node.used, index, node) for node, index in order.items() if not node.children]
         heapq.heapify(leaves)
-        freed = [self._free]
+        freed = [np.arange(*gap) for gap in self._gaps.items()]
         while count > 0:
             *_, node = heapq.heappop(leaves)
             if node in tips or not (parent := node.parent):
@@ -103,7 +122,9 @@ class RadixTree:
             count -= len(node.slots)
             if not parent.children and parent.parent:
                 heapq.heappush(leaves, (parent.used, order[parent], parent))
-        self._free = np.concatenate(freed)
+        slots = np.sort(np.concatenate(freed))
+        runs = np.split(slots, np.flatnonzero(np.diff(slots) > 1) + 1)
+        self._gaps = {int(run[0]): int(run[-1]) + 1 for run in runs}
 
 
 def _split(parent: Node, lower: Node, length: int) -> Node:

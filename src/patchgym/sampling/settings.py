@@ -4,6 +4,8 @@ from pydantic import Field
 
 from patchgym.settings import Settings
 
+CPU_CACHE_TOKENS = 32768
+
 
 class SamplingSettings(Settings):
     temperature: float = Field(default=1.0, ge=0)
@@ -15,8 +17,9 @@ class SamplingSettings(Settings):
 
 
 class EmbeddedSettings(Settings):
-    cache_tokens: int = Field(32768, ge=2)
-    """Tokens whose keys and values are kept. The longest call must fit."""
+    cache_tokens: int | None = Field(None, ge=2)
+    """Tokens whose keys and values are kept. The longest call must fit. By default 32,768 on a
+    CPU, and on a GPU what its free memory holds."""
     max_calls: int = Field(128, ge=1)
     """Calls that are sampled at once. Others wait their turn."""
     chunk_tokens: int = Field(1024, ge=1)

@@ -17,6 +17,7 @@ from patchgym.records import SampleRequest
 from patchgym.sampling import attention, delta_net
 from patchgym.sampling.draw import Draft
 from patchgym.sampling.engines import Counters, PlainEngine, TreeEngine
+from patchgym.sampling.limits import Limits, limits_for
 from patchgym.sampling.settings import EmbeddedSettings
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ class Worker:
         self.counters = Counters()
         self._settings = settings
         self._engine: TreeEngine | PlainEngine | None = None
+        self.limits: Limits | None = None
         if model_settings.threads:
             torch.set_num_threads(model_settings.threads)  # OpenMP keeps a count for each thread
         model = load_text_model(model_settings)
@@ -37,8 +39,7 @@ class Worker:
         self._vocabulary = model.get_input_embeddings().num_embeddings
         family = family_of(model.config, model_settings.family)
         self.shares_prefixes = family.shares_prefixes
-        kinds = family.layer_kinds(model.config)
-        self._recurrent = "delta_net" in kinds
+        kinds = self._kinds = family.layer_kinds(model.config)
         self._served = ServedModel(model, pack=self.shares_prefixes)
         if not self.shares_prefixes:
             kind = model.config.model_type
@@ -73,9 +74,12 @@ class Worker:
             self.forget()  # the cache may be half written
 
     def _new_engine(self) -> TreeEngine | PlainEngine:
+        """Sized only now, when a learner on the same device has taken its share."""
+        model = self._served.model
+        self.limits = limits_for(self._settings, model, self._kinds)
         if self.shares_prefixes:
-            return TreeEngine(self._served.model, self._settings, self.counters, self._recurrent)
-        return PlainEngine(self._served.model, self._settings, self.counters)
+            return TreeEngine(model, self.limits, self.counters, "delta_net" in self._kinds)
+        return PlainEngine(model, self.limits, self.counters)
 
     def forget(self) -> None:
         self._engine = None

@@ -120,7 +120,8 @@ class Docker:
         if not settings.hosts:
             raise InputError("sandbox.hosts is empty; name a host, or remove the key")
         self.settings, self.base_image = settings, settings.base_image
-        self.capacity = sum(host.capacity for host in settings.hosts)
+        if "hosts" in settings.model_fields_set:  # else `sandbox.capacity` is the only limit
+            self.capacity = sum(host.capacity for host in settings.hosts)
         self._hosts = [Host(host.url, host.capacity) for host in settings.hosts]
         self.shares_cores = all(host.is_here for host in self._hosts)
         self._started: dict[str, ProcessPipes] = {}

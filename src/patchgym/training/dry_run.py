@@ -13,6 +13,7 @@ from patchgym.evaluation.subjects import endpoint_of
 from patchgym.learner.memory import estimate_memory
 from patchgym.models.locating import locate_model
 from patchgym.models.settings import ModelSettings
+from patchgym.sampling.settings import CPU_CACHE_TOKENS
 from patchgym.sampling.vllm.settings import VllmSettings
 from patchgym.training.display import summary
 
@@ -87,7 +88,10 @@ def _notes(recipe: Recipe) -> Iterator[str]:
         longest = min(longest, recipe.longest_row + recipe.sampling.max_tokens)
     sampler = plugins.settings_of("sampler", recipe.sampler) if recipe.has_episodes else None
     for key in ("context", "cache_tokens"):
-        if (room := getattr(sampler, key, None)) and room < longest:
+        room = getattr(sampler, key, None)
+        if hasattr(sampler, "cache_tokens") and key == "cache_tokens" and not room:
+            room = None if recipe.model.device.startswith("cuda") else CPU_CACHE_TOKENS
+        if room and room < longest:
             yield (
                 f"a call over sampler.{key}, {room}, will stop the run, and calls may have "
                 f"{longest} tokens. Raise it, or lower budgets.context"

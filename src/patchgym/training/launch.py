@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 from typing import Any
 
-from patchgym.config.preflight import preflight
+from patchgym.config.preflight import check_gpu, preflight
 from patchgym.config.recipe import Recipe
 from patchgym.distributed.cluster import open_cluster
 from patchgym.distributed.ranks import follow, is_follower, open_learner, rank_count
@@ -65,6 +65,7 @@ async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
         cluster = await stack.enter_async_context(open_cluster(recipe))  # it chooses the devices
         model = apply_hardware(recipe.model, recipe.deterministic)
         recipe = recipe.model_copy(update={"model": model})
+        check_gpu(recipe)
 
         chat = load_chat(recipe.model, recipe.chat, for_text=not recipe.has_episodes)
         until_stored = stack.enter_context(ExitStack())

@@ -44,7 +44,7 @@ class VllmSampler:
 
         self._multimodal = is_multimodal(self.model)
         try:
-            scratch = tempfile.mkdtemp(prefix=f"{_PREFIX}vllm-", dir=self.settings.folder)
+            scratch = tempfile.mkdtemp(prefix=f"{_PREFIX}vllm-", dir=self.settings.handover())
         except OSError as error:
             raise InputError(
                 f"sampler.folder: {error}; name a folder that can be written"

@@ -12,9 +12,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from patchgym.errors import InputError, PatchgymError, install_command
+from patchgym.errors import InputError, PatchgymError
 from patchgym.models.locating import ADAPTER_CONFIG, locate_model
 from patchgym.models.settings import ModelSettings
+from patchgym.sampling.vllm.installing import HOW_TO_INSTALL
 from patchgym.sampling.vllm.settings import VllmSettings
 from patchgym.sandbox.variables import allowed
 
@@ -82,10 +83,7 @@ class Server:
         """No FaultError, as a retry cannot help. It quotes the log's first errors, the causes."""
         log = self._log.read_text(errors="replace")
         if "No module named 'vllm'" in log:
-            return InputError(
-                f"vLLM is not installed. In the patchgym checkout, run: {install_command('vllm')}; "
-                "or set sampler.python to an interpreter that has it"
-            )
+            return InputError(f"vLLM is not installed. {HOW_TO_INSTALL}")
         grave = "\n".join(line for line in log.splitlines() if " WARNING " not in line)
         lines = list(dict.fromkeys(_LOGGED_ERROR.findall(grave)))[:5] or log.splitlines()[-10:]
         said = "\n".join(line[:500] for line in lines)
