@@ -30,7 +30,7 @@ test: setup .venv/.installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-full: setup .venv/.installed-dev
-	$(INSTALL) ".[ray]"
+	$(INSTALL) ".[ray]" triton
 	@$(COMPILE)
 	scripts/install-system docker.io openssh-server openssh-client debootstrap chromium \
 		docker-registry golang-go g++

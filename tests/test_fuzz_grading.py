@@ -3,7 +3,7 @@
 import io
 import json
 import tarfile
-from hashlib import blake2b
+from hashlib import sha512
 
 import pytest
 from support.fuzzing import chances, damaged_bytes, damaged_value
@@ -97,7 +97,7 @@ def signed(messages, delivery):
     key, lines = json.loads(tool(delivery, "job.json"))["key"].encode(), []
     for number, message in enumerate([{"kind": "start"}, *messages]):
         body = message if isinstance(message, bytes) else json.dumps(message).encode()
-        signature = blake2b(b"%d %b" % (number, body), key=key, digest_size=16).hexdigest()
+        signature = sha512(b"%b %d %b" % (key, number, body)).hexdigest()[:32]
         lines.append(b"\n%b %b\n" % (signature.encode(), body))
     return lines
 

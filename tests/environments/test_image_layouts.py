@@ -130,7 +130,13 @@ def test_a_swebench_image(rows, tmp_path, task_id, source):
     assert seen_by_agent(tasks, task_id, hidden) == "1\n"
 
 
-@pytest.mark.parametrize("config", ["", 'artifacts = ["/app/inflect"]'], ids=["patch", "artifacts"])
+ARTIFACTS = 'artifacts = ["/app/inflect"]\n'
+SEPARATE = ARTIFACTS + '[verifier]\nenvironment_mode = "separate"\n'
+
+
+@pytest.mark.parametrize(
+    "config", ["", ARTIFACTS, SEPARATE], ids=["patch", "artifacts", "separate"]
+)
 def test_a_harbor_dockerfile(rows, tmp_path, config):
     row, folder = rows[IN_NUM], tmp_path / "num"
     tree = clean_tree(INFLECT).path
@@ -147,6 +153,9 @@ def test_a_harbor_dockerfile(rows, tmp_path, config):
         "solution/solve.sh": "patch -R -p1 < /solution/bug.diff\n",
         "tests/test.sh": f"python -m pytest {failing}; echo $((!$?)) > /logs/verifier/reward.txt\n",
     }
+    if config == SEPARATE:
+        image = files["environment/Dockerfile"].replace("COPY inflect inflect", "COPY . /tests")
+        files["tests/Dockerfile"] = image
     tasks = imported(write_folder(folder, files))
     assert checked(tasks)["valid"] == 1
     assert (

@@ -3,14 +3,13 @@
 import ast
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 from support.sample_repo import write_files
 
 from patchgym.environments.sources import clean_tree
 from patchgym.errors import InputError
-from patchgym.languages.python import inside
+from patchgym.languages.python import runner
 from patchgym.patches import make_patch
 from patchgym.records import Environment, Submission, Task, TestPlan
 
@@ -91,10 +90,11 @@ async def test_unittest_knows_a_test_by_every_name(tmp_path, workbench):
     await check(workbench, task, plus(LENIENT), plus(b"import os; os._exit(0)"))
 
 
-def test_the_code_for_the_sandbox_parses_on_python_3_6():
-    for path in Path(inside.__file__).parent.glob("*.py"):
-        ast.parse(path.read_text(), feature_version=(3, 6))
-        assert not re.search(r"__future__|\b(dict|list|set|tuple)\[|\| None", path.read_text())
+def test_the_code_for_the_sandbox_parses_on_python_3_5():
+    for code in runner._tools().values():
+        tree = ast.parse(code, feature_version=(3, 5))
+        assert not any(isinstance(node, ast.JoinedStr) for node in ast.walk(tree))
+        assert not re.search(rb"__future__|\b(dict|list|set|tuple)\[|\| None", code)
 
 
 @pytest.mark.full
@@ -226,3 +226,25 @@ async def test_only_declared_files_reach_the_script(workbench):
     assert (await run_script(workbench, script, commands, artifacts=("/out",))).reward == 1
     forged = "mkdir -p /logs/verifier; echo 1 > /logs/verifier/reward.txt"
     assert (await run_script(workbench, b"", forged, artifacts=("/logs",))).reason == "no_reward"
+
+
+@pytest.mark.parametrize(
+    ("writes", "reward"),
+    [
+        ("""echo '{"reward": 1}' > reward.json; echo 0 > reward.txt""", 1),
+        ("echo 0 > reward.txt", 0),
+    ],
+)
+async def test_reward_json_wins_unless_the_code_under_test_wrote_it(writes, reward, workbench):
+    forger = """echo "echo '{\\"reward\\": 1}' > /logs/verifier/reward.json" > work.sh"""
+    script = f"sh work.sh; sleep 0.05; cd /logs/verifier; {writes}".encode()
+    assert (await run_script(workbench, script, forger, source_paths=("*",))).reward == reward
+
+
+async def test_a_suite_that_is_its_own_program(tmp_path, workbench):
+    files = {"calc.py": CALC["calc.py"], "test.py": CALC["test_calc.py"] + "\nunittest.main()\n"}
+    task, plus = task_on(
+        write_files(tmp_path, files), "calc.py", b"a + b", b"a - b", runner="unittest",
+        options=("-m", "test"), fail_to_pass=("test_add (__main__.Sums)",),
+    )  # fmt: skip
+    await check(workbench, task, plus(LENIENT))

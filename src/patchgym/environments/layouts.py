@@ -13,11 +13,18 @@ _ACTIVATE = """\
 for conda in /opt/miniconda3 /opt/conda /root/miniconda3; do
   if [ -d "$conda/envs/testbed" ]; then
     export CONDA_PREFIX="$conda/envs/testbed" CONDA_DEFAULT_ENV=testbed
-    export PATH="$CONDA_PREFIX/bin:$PATH"; break
+    export PATH="$CONDA_PREFIX/bin:$PATH"
+    for hook in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do . "$hook" &>/dev/null || :; done
+    break
   fi
 done
 if [ -d /usr/local/go/bin ]; then export PATH="$PATH:/usr/local/go/bin"; fi
 """
+# Before 3.7, Python takes files and their names for ASCII in an image that sets no locale.
+_LOCALE = 'export LANG="${LANG:-C.UTF-8}"\n'
+# SWE-smith tests this repository alone with `uv run`, and not in the conda environment.
+_UV_PROJECT = "pydantic__pydantic."
+_ACTIVATE_UV = 'export VIRTUAL_ENV="$PWD/.venv" PATH="$PWD/.venv/bin:$PATH"\n'
 
 # The branch holds the clean tree, then the bug, then a commit that deletes the failing tests.
 _CHECK_OUT = """\
@@ -74,14 +81,13 @@ fi
 """
 
 
-def pending_bug(task: Task) -> bytes:
-    """The diff that is still to be applied once `arrive` has run."""
-    return b"" if task.environment.layout == "swesmith" else task.bug
-
-
 def arrive(task: Task) -> str:
-    """Runs first in every sandbox."""
-    if task.environment.layout != "swesmith":
+    """Runs first in every sandbox.
+
+    A SWE-smith image stands at the clean tree, and may lack a task's branch. So a task that holds
+    its bug needs none: the bug is applied, as it was when the task's tests were listed.
+    """
+    if task.environment.layout != "swesmith" or task.bug:
         return ""
     return _CHECK_OUT.format(branch=quote(task.id)) + _DROP_BYTECODE
 
@@ -110,4 +116,8 @@ def clear_copies(task: Task, *, bytecode: bool) -> str:
 
 
 def activate(task: Task) -> str:
-    return "" if task.environment.source else _ACTIVATE
+    if task.environment.source:
+        return ""
+    layout = task.environment.layout
+    uses_uv = layout == "swesmith" and task.id.startswith(_UV_PROJECT)
+    return _ACTIVATE + (_LOCALE if layout != "plain" else "") + (_ACTIVATE_UV if uses_uv else "")

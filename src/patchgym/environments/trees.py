@@ -90,7 +90,8 @@ def delivery(changes: Changes, tools: Mapping[str, bytes] = {}) -> tuple[str, by
     with tarfile.open(fileobj=archive, mode="w", format=tarfile.GNU_FORMAT) as tar:
         for name, data in members.items():
             member = tarfile.TarInfo(name)
-            member.size, member.mode = len(data), 0o755 if data.startswith(b"#!") else 0o644
+            is_program = data.startswith((b"#!", b"\x7fELF"))
+            member.size, member.mode = len(data), 0o755 if is_program else 0o644
             tar.addfile(member, io.BytesIO(data))
     script = (
         'box=$(mktemp -d); tools="$box/tools"; tar -xmof - -C "$box"; . "$box/remove"\n'

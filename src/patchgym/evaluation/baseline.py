@@ -47,6 +47,7 @@ async def run_baseline(
     _check_plugins(settings)
     check_model(settings)
     chosen = chosen_tasks(tasks, settings)
+    settings = _with_its_limits(settings, RunFolder(out)) if resuming else settings
     recipe = settings.model_dump(mode="json")
 
     async with AsyncExitStack() as stack:
@@ -62,6 +63,13 @@ async def run_baseline(
         _start(run, stored, settings, identity)
         await _Player(run, runner, actor, stored, settings).play()
         return write_reports(run, stored)
+
+
+def _with_its_limits(settings: BaselineSettings, run: RunFolder) -> BaselineSettings:
+    """The default limits were lower in release 0.1. An evaluation goes on with its own."""
+    stored, limits = run.recipe.get("sandbox", {}).get("limits", {}), settings.sandbox.limits
+    sandbox = settings.sandbox.model_copy(update={"limits": limits.with_defaults(stored)})
+    return settings.model_copy(update={"sandbox": sandbox})
 
 
 def _check_plugins(settings: BaselineSettings) -> None:

@@ -35,16 +35,31 @@ def is_plain_path(path: str) -> bool:
 
 
 def doctest_modules(task: Task) -> set[str]:
-    """Python files whose required tests are all doctests, which pytest names after the module."""
+    """Python files whose required tests are all doctests, which are named after the module."""
     doctests: set[str] = set()
     others: set[str] = set()
     for test in (*task.tests.fail_to_pass, *task.tests.pass_to_pass):
+        if found := re.fullmatch(r"Doctest: ([\w.]+)", test):  # unittest's, which names no file
+            stems = folders_of(found[1].replace(".", "/") + "/")
+            doctests |= {stem + end for stem in stems for end in (".py", "/__init__.py")}
+            continue
         path, _, name = test.partition("::")
         module = basename(path.removesuffix("/__init__.py").removesuffix(".py"))
         is_doctest = path.endswith(".py") and module in name.partition("[")[0].split(".")
         is_function = name.startswith("test") and "." not in name.partition("[")[0]
         (doctests if is_doctest and not is_function else others).add(path)
     return doctests - others
+
+
+def files_of_targets(task: Task) -> set[str]:
+    """The files of the failing tests, as far as their ids tell."""
+    plan = task.tests
+    files = files_of(plan.fail_to_pass)
+    for test in plan.fail_to_pass if plan.runner == "unittest" else ():
+        if found := re.fullmatch(r"(\w+) \(([\w.]+?)\.\w+(\.\1)?\)", test):
+            module = "".join(plan.options[1:2]) if found[2] == "__main__" else found[2]
+            files.add(module.replace(".", "/") + ".py")
+    return files - doctest_modules(task)
 
 
 class SourcePaths:

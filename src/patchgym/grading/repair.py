@@ -16,7 +16,7 @@ from patchgym.errors import FaultError
 from patchgym.grading import freezing, script, staging
 from patchgym.grading.paths import SourcePaths, doctest_modules, is_plain_path
 from patchgym.grading.staging import apply_trusted, files_with, paths_of
-from patchgym.grading.verdict import RewardKind, judge, needs_reference
+from patchgym.grading.verdict import RewardKind, judge, needs_reference, without_targets
 from patchgym.languages.registry import language_of
 from patchgym.languages.runs import Observation, TestJob
 from patchgym.patches import (
@@ -107,14 +107,18 @@ class RepairGrader:
     async def _grade(self, task: Task, submission: Submission, fresh: FreshSandbox) -> Grade:
         """A run that may have been disturbed from outside is repeated, and never counts alone."""
         plan, reward = task.tests, self.settings.reward
+        if plan.environment and submission.patch:
+            raise PatchError("this task's verifier takes the declared artifacts, and no patch")
         files = await asyncio.to_thread(parse_patch, submission.patch)
         kills, starved = 0, False
+        # SWE-bench's harness takes a skip for no regression.
+        skips = task.environment.layout == "swebench"
         while True:
             waiting_s = self._waiting_limit(task)
             seen, dropped = await self._test(task, files, submission.files, fresh, waiting_s)
-            refers = needs_reference(plan, seen, reward)
+            refers = needs_reference(plan, seen, reward, skips=skips)
             reference = await self._reference(task, fresh) if refers else None
-            grade = judge(plan, seen, reward, reference)
+            grade = judge(plan, seen, reward, reference, skips=skips)
             if grade.resolved:
                 break
             if seen.waited_s == waiting_s:
@@ -201,7 +205,7 @@ class RepairGrader:
                     raise FaultError("grader", f"the trusted fix {ending}")
                 if len(self._references) >= _REMEMBERED_REFERENCES:
                     del self._references[next(iter(self._references))]
-                self._references[key] = seen
+                self._references[key] = seen if task.fix else without_targets(task.tests, seen)
             return self._references[key]
 
     async def _run_fix(self, task: Task, fresh: FreshSandbox) -> Observation:
@@ -216,6 +220,8 @@ class RepairGrader:
             )
 
     async def _look(self, task: Task, sandbox: Sandbox, files: list[FilePatch]) -> _Tree:
+        if task.tests.environment:  # a verifier's own image has no tree of the task's
+            return _Tree(task, trees.Survey(set(), set(), {}), {})
         wanted = paths_of(task.bug, task.fix, task.tests.test_patch) | doctest_modules(task)
         wanted = set(filter(is_plain_path, wanted | touched_paths(files)))
         found = await self._surveyor.survey(task, sandbox, wanted)

@@ -8,9 +8,9 @@ from pydantic import Field, InstanceOf
 
 from patchgym.environments import layouts, trees
 from patchgym.errors import FaultError
-from patchgym.grading.paths import SourcePaths, doctest_modules, is_plain_path
+from patchgym.grading import script as script_runner
+from patchgym.grading.paths import SourcePaths, files_of_targets, is_plain_path
 from patchgym.grading.readers import Digests, Reader, reader_of
-from patchgym.languages.runs import files_of
 from patchgym.patches import (
     Changes,
     PatchError,
@@ -53,7 +53,7 @@ def buggy_files(task: Task, found: trees.Survey) -> Changes:
     """The files that were read, with the task's own files and then its bug."""
     if outside := [path for path in task.files if not is_plain_path(path)]:
         raise FaultError("setup", f"the task's file {outside[0]!r} is not a path in the tree")
-    return apply_trusted(layouts.pending_bug(task), {**found.contents, **task.files}, "bug")
+    return apply_trusted(task.bug, {**found.contents, **task.files}, "bug")
 
 
 def paths_of(*patches: bytes) -> set[str]:
@@ -103,10 +103,12 @@ class Stager:
         paths = SourcePaths(task, files_with(found.files, changes), found.links)
         # With a test patch, the failing tests are not in the tree anyway.
         if not (task.tests.visible or task.tests.test_patch):
-            hidden = files_of(task.tests.fail_to_pass) - doctest_modules(task) - wanted
+            hidden = files_of_targets(task) - wanted
             changes |= dict.fromkeys(hidden & {*found.files, *task.files})
         script, archive = trees.delivery(changes)
         script += 'rm -rf "$box"\n' + layouts.activate(task) + layouts.hide_tests(task)
+        if script_runner.PUBLISHED in task.tests.artifacts:
+            script += f"mkdir -p {script_runner.PUBLISHED}\n"
         await trees.set_up(sandbox, script + layouts.clear_copies(task, bytecode=True), archive)
         reader = reader_of(sandbox, "setup")
         digests = await reader.digests()

@@ -1,6 +1,8 @@
 """From what a runner saw to a grade."""
 
 from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Literal
 
 from patchgym.languages.python.inside.ids import PASSES, match, worst
@@ -11,34 +13,55 @@ RewardKind = Literal["binary", "share"]
 
 
 def required_statuses(plan: TestPlan, seen: Observation) -> dict[str, str]:
-    names = {test: seen.aliases.get(test, ()) for test in seen.statuses}
-    matches = match((*plan.fail_to_pass, *plan.pass_to_pass), names)
-    return {name: worst(seen.statuses[test] for test in tests) for name, tests in matches.items()}
+    members = _members((*plan.fail_to_pass, *plan.pass_to_pass), seen)
+    return {name: worst(seen.statuses[test] for test in tests) for name, tests in members.items()}
 
 
-def needs_reference(plan: TestPlan, seen: Observation, reward: RewardKind) -> bool:
+def needs_reference(
+    plan: TestPlan, seen: Observation, reward: RewardKind, *, skips: bool = False
+) -> bool:
     """Whether the grade could depend on what the trusted fix does in the same tests."""
     hopeful = Observation(statuses=seen.statuses, aliases=seen.aliases, findings=seen.findings)
-    return judge(plan, seen, reward, hopeful).reward != judge(plan, seen, reward).reward
+    return (
+        judge(plan, seen, reward, hopeful, skips=skips).reward != judge(plan, seen, reward).reward
+    )
+
+
+def without_targets(plan: TestPlan, seen: Observation) -> Observation:
+    """The run of a bug, as a reference. It can excuse nothing in the tests that it fails."""
+    targets = {test for tests in _members(plan.fail_to_pass, seen).values() for test in tests}
+    kept = {test: status for test, status in seen.statuses.items() if test not in targets}
+    return replace(seen, statuses=kept)
 
 
 def judge(
-    plan: TestPlan, seen: Observation, reward: RewardKind, reference: Observation | None = None
+    plan: TestPlan,
+    seen: Observation,
+    reward: RewardKind,
+    reference: Observation | None = None,
+    *,
+    skips: bool = False,
 ) -> Grade:
-    """Findings and XFAILs are forgiven where the `reference`, the trusted fix's run, has them."""
+    """Findings and XFAILs are forgiven where the `reference`, the trusted fix's run, has them.
+
+    With `skips`, so is the skip of a test that is no target.
+    """
     if plan.runner == "script":
         return _judge_script(seen)
-    reference = reference or Observation()
-    tests = required_statuses(plan, seen)
-    expected = {
-        test for test, got in required_statuses(plan, reference).items() if got == "xfailed"
-    }
-    expected.update(plan.expected_xfail)
-    unmet = {
-        test: status
-        for test, status in tests.items()
-        if status not in PASSES and not (status == "xfailed" and test in expected)
-    }
+    reference, targets = reference or Observation(), set(plan.fail_to_pass)
+    tests, unmet = {}, {}
+    for name, members in _members((*plan.fail_to_pass, *plan.pass_to_pass), seen).items():
+        results = [(seen.statuses[test], reference.statuses.get(test)) for test in members]
+        excused = {"xfailed", "skipped"} if skips and name not in targets else {"xfailed"}
+        if any(trusted in PASSES for _, trusted in results):
+            # One id for several tests. Logs of pytest hide a skip, and others all but the last.
+            hidden = {"skipped"} if "::" in name else {"skipped", "failed", "error"}
+            results = [(got, was) for got, was in results if got != was or got not in hidden]
+        tests[name] = worst(got for got, _ in results)
+        expected = tests[name] == "xfailed" and name in plan.expected_xfail
+        met = (got in PASSES or (got == trusted and got in excused) for got, trusted in results)
+        if not expected and not (results and all(met)):
+            unmet[name] = tests[name]
 
     def refused(reason: str, detail: str) -> Grade:
         return Grade(reward=0.0, reason=reason, detail=detail, tests=tests)
@@ -49,7 +72,6 @@ def judge(
         return refused("timed_out", "the tests ran out of time")
     if seen.ended == "crashed":
         return refused("crashed", "the test process ended before the tests did")
-    targets = set(plan.fail_to_pass)
     earned = float(not unmet)
     if unmet and reward == "share" and targets.issuperset(unmet):
         earned = 1 - len(unmet) / len(targets)
@@ -63,6 +85,10 @@ def judge(
     if unmet:
         return Grade(reward=earned, reason="partial", detail=_explain(unmet, seen), tests=tests)
     return Grade(reward=1.0, reason="resolved", tests=tests)
+
+
+def _members(required: Iterable[str], seen: Observation) -> dict[str, list[str]]:
+    return match(required, {test: seen.aliases.get(test, ()) for test in seen.statuses})
 
 
 def _judge_script(seen: Observation) -> Grade:

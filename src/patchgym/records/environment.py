@@ -32,7 +32,7 @@ class Environment(Record):
     context: dict[str, Blob] = {}
     """A Dockerfile and the files that it copies, by relative path."""
     layout: Literal["plain", "swesmith", "swebench"] = "plain"
-    """How the image is laid out: `swesmith` keeps each task on a branch named by its id."""
+    """How the image is laid out. With `swesmith`, a task without a `bug` is its id's branch."""
     workdir: str = "/testbed"
     rules: Literal[1, 2] = 1
     """The edition of the rules by which a source is built. New tasks take 2, as `as_of` does."""

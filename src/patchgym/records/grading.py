@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from patchgym.records.base import Blob, Record
+from patchgym.records.environment import Environment
 
 
 class TestPlan(Record):
@@ -28,6 +29,8 @@ class TestPlan(Record):
     """Patterns of the paths whose changes count. Empty finds them from the tree."""
     artifacts: tuple[str, ...] = ()
     """Paths that make up the submission, where that is a set of files and not a patch."""
+    environment: Environment | None = None
+    """A script's own image, which holds /tests. It gets the artifacts, and `files["env.sh"]`."""
     timeout_s: float = Field(default=600.0, gt=0, allow_inf_nan=False)
     cpu_s: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     """A limit on the test process's CPU time, which a busy machine does not use up."""

@@ -11,9 +11,9 @@ from patchgym.settings import Settings
 class Limits(Settings):
     """What one sandbox may use. Running into a limit is the agent's doing, never a fault."""
 
-    memory_mb: int = Field(default=4096, ge=64)
+    memory_mb: int = Field(default=10_240, ge=64)
     """Memory, in MiB."""
-    processes: int = Field(default=512, ge=16)
+    processes: int = Field(default=4096, ge=16)
     """Processes and threads."""
     disk_mb: int = Field(default=2048, ge=1)
     """Files, in MiB."""

@@ -18,7 +18,7 @@ from patchgym.settings import cache_dir
 from patchgym.tasks.controls import check_task
 from patchgym.tasks.selection import Selection, only_for_sft
 from patchgym.tasks.store import TaskFile, write_tasks
-from patchgym.tasks.workbench import Workbench
+from patchgym.tasks.workbench import Workbench, environments_of
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +73,7 @@ async def prepare_all(tasks: TaskFile, bench: Workbench, workers: int) -> list[R
         raise only_for_sft(f"{tasks.path} holds only unvalidated examples")
     for position, task in zip(validated.positions, validated, strict=True):
         name = _name(task.environment, task.repo or task.id)
-        key = key_of(task.environment.model_dump_json())
-        found.setdefault(key, Readiness(name, [])).positions.append(position)
+        found.setdefault(environments_of(task), Readiness(name, [])).positions.append(position)
 
     async def prepare(readiness: Readiness) -> Readiness:
         try:

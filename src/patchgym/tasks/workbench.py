@@ -32,6 +32,12 @@ _DATASET_IMAGE_ENV = {
 }
 
 
+def environments_of(task: Task) -> str:
+    """The same for tasks that share all that has to be prepared."""
+    environments = filter(None, (task.environment, task.tests.environment))
+    return key_of(*(environment.model_dump_json() for environment in environments))
+
+
 class Workbench:
     """Prepares each environment once, on first use, and leases sandboxes of it."""
 
@@ -112,12 +118,17 @@ class Workbench:
     async def _environment(self, task: Task) -> Prepared:
         if task.kind == "unvalidated":
             raise only_for_sft(f"{task.id} is an unvalidated example")
-        key = task.environment.model_dump_json()
+        key = environments_of(task)
         async with self._preparing[key]:
             if key not in self._prepared:
                 doing = f"preparing the environment of {task.repo or task.id}"
                 with faults_as("setup"), reporting(doing):
-                    self._prepared[key] = await self._build(task.environment)
+                    prepared = await self._build(task.environment)
+                    if task.tests.environment:
+                        own = await self._build(task.tests.environment)
+                        digest = key_of(prepared.digest, own.digest)
+                        prepared = replace(prepared, for_grading=own.for_grading, digest=digest)
+                    self._prepared[key] = prepared
         return self._prepared[key]
 
     async def _build(self, environment: Environment) -> Prepared:

@@ -13,7 +13,7 @@ from patchgym.evaluation.subjects import endpoint_of
 from patchgym.learner.memory import estimate_memory
 from patchgym.models.locating import locate_model
 from patchgym.models.settings import ModelSettings
-from patchgym.sampling.settings import CPU_CACHE_TOKENS
+from patchgym.sampling.settings import CPU_CACHE_TOKENS, EmbeddedSettings
 from patchgym.sampling.vllm.settings import VllmSettings
 from patchgym.training.display import summary
 
@@ -87,10 +87,10 @@ def _notes(recipe: Recipe) -> Iterator[str]:
     if not recipe.has_tasks_file:  # data.max_length bounds only the prompt
         longest = min(longest, recipe.longest_row + recipe.sampling.max_tokens)
     sampler = plugins.settings_of("sampler", recipe.sampler) if recipe.has_episodes else None
-    for key in ("context", "cache_tokens"):
-        room = getattr(sampler, key, None)
-        if hasattr(sampler, "cache_tokens") and key == "cache_tokens" and not room:
-            room = None if recipe.model.device.startswith("cuda") else CPU_CACHE_TOKENS
+    rooms = {key: getattr(sampler, key, None) for key in ("context", "cache_tokens")}
+    if isinstance(sampler, EmbeddedSettings) and not recipe.model.device.startswith("cuda"):
+        rooms["cache_tokens"] = sampler.cache_tokens or CPU_CACHE_TOKENS
+    for key, room in rooms.items():
         if room and room < longest:
             yield (
                 f"a call over sampler.{key}, {room}, will stop the run, and calls may have "

@@ -15,7 +15,7 @@ from patchgym.languages.runs import Observation
 
 MOST_SUSPECTS = 20
 _MOST_FILES = 30  # that are parsed, where only words point at them
-# How much likelier each sign makes a function. Chosen on planted bugs in three projects.
+# How much likelier each sign makes a function. These are priors, and not fitted.
 _RAISES, _ON_THE_STACK, _NAMED = 2.0, 0.3, 1.0
 _UNCOVERED, _CLEARED, _CONSTANT = 0.3, 0.02, 0.3
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")

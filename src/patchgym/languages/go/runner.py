@@ -100,9 +100,9 @@ async def run(sandbox: Sandbox, job: TestJob) -> Observation:
     only = None if job.only is None else set(job.only)
     for package, tests in results.items():
         for test, statuses in tests.items():
-            bare = only is not None and test in only  # as datasets name them, in any package
-            name = test if bare else names.id_of(names.folders.get(package, ""), test)
-            if "/" not in test if only is None else name in only:
+            name = names.id_of(names.folders.get(package, ""), test)
+            # Datasets name a test without its file, in any package.
+            if "/" not in test if only is None else name in only or test in only:
                 seen.statuses[name] = worst([*statuses, seen.statuses.get(name, "passed")])
                 seen.aliases[name] = [test]
                 if "failed" in statuses:
@@ -124,7 +124,8 @@ def _wanted(job: TestJob) -> list[str]:
 
 def _options(job: TestJob) -> str:
     options = shlex.join(job.task.tests.options)
-    if job.task.environment.source is None:  # a dataset's tests are known to pass as whole packages
+    if job.task.environment.source is None and job.task.environment.layout != "swebench":
+        # SWE-smith's tests are known to pass as whole packages, and SWE-bench's only by name.
         return options
     if job.coverage:
         return f'{options} -cover -coverpkg=./... -exec="bash $tools/each.sh coverage"'

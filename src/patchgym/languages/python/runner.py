@@ -1,5 +1,6 @@
 """Runs pytest, unittest, Django's and SymPy's suites through the code in `inside`."""
 
+import ast
 import base64
 import json
 import secrets
@@ -72,8 +73,18 @@ async def run(sandbox: Sandbox, job: TestJob) -> Observation:
 @cache
 def _tools() -> dict[str, bytes]:
     modules = Path(inside.__file__).parent.glob("*.py")
-    tools = {f"patchgym_inside/{path.name}": path.read_bytes() for path in modules}
+    tools = {f"patchgym_inside/{path.name}": _for_python_3_5(path) for path in modules}
     return tools | {"start.py": b"from patchgym_inside.main import main\nmain()\n"}
+
+
+def _for_python_3_5(path: Path) -> bytes:
+    """Without the annotations of variables. Older SWE-bench images have no later Python."""
+
+    class Unannotated(ast.NodeTransformer):
+        def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
+            return ast.Assign([node.target], node.value, lineno=0) if node.value else ast.Pass()
+
+    return ast.unparse(Unannotated().visit(ast.parse(path.read_bytes()))).encode()
 
 
 def _test_files(job: TestJob) -> set[str]:

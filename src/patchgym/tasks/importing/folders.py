@@ -15,6 +15,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from patchgym.files import encoding_of
 from patchgym.grading.flag import SETUP_SCRIPT
+from patchgym.grading.script import PUBLISHED
 from patchgym.records import Environment, Task, TestPlan
 from patchgym.settings import explain
 from patchgym.tasks.importing.reasons import Skip
@@ -35,13 +36,6 @@ class _Solution(BaseModel):
     env: dict[str, str] = {}
 
 
-class _Verifier(_Solution):
-    timeout_sec: float = Field(600.0, gt=0, allow_inf_nan=False)
-    environment_mode: str | None = None
-    environment: dict[str, Any] | None = None
-    collect: list[Any] = []
-
-
 class _Container(_Solution):
     docker_image: str | None = None
     workdir: str | None = None
@@ -51,9 +45,17 @@ class _Container(_Solution):
     healthcheck: dict[str, Any] | None = None
 
 
+class _Verifier(_Solution):
+    timeout_sec: float = Field(600.0, gt=0, allow_inf_nan=False)
+    environment_mode: str | None = None
+    environment: _Container | None = None
+    collect: list[Any] = []
+
+
 class _Artifact(BaseModel):
     source: str
     service: str = "main"
+    exclude: list[str] = []
 
 
 class _Config(BaseModel):
@@ -118,7 +120,7 @@ def task_from_folder(name: str, files: dict[str, bytes]) -> Task:
     )
     if SETUP_SCRIPT in setup:
         change: dict[str, Any] = {"kind": "flag", "setup": _with_script(setup, SETUP_SCRIPT, {})}
-    elif "test.sh" not in tests:
+    elif "test.sh" not in tests and not _verifier_image(config, tests):
         raise Skip("malformed", f"it has neither tests/test.sh nor setup/{SETUP_SCRIPT}")
     elif not (image or dockerfile):
         raise Skip("malformed", "it has neither environment/Dockerfile nor a docker_image")
@@ -135,40 +137,63 @@ def _plan(
 ) -> TestPlan:
     """Only files travel to the grader's fresh sandbox: the artifacts, or the working folder."""
     artifacts = [_Artifact(source=a) if isinstance(a, str) else a for a in config.artifacts]
+    own, verifier = _verifier_image(config, tests), config.verifier
     script = solution.get("solve.sh", b"")
     watched = any(_CALLS_SERVICE.search(content) for content in tests.values())
     live = {
         "the verifier collects the state of running services": config.verifier.collect,
         "an artifact is in another service": any(a.service != "main" for a in artifacts),
-        "it declares no artifacts and no working folder": workdir == "/" and not artifacts,
+        "it declares no artifacts and no working folder": workdir == "/" and not (artifacts or own),
         "the tests call a service that the solution starts": watched
         and (_STARTS_SERVICE.search(script) or _BACKGROUND.search(script)),
     }
     for cause in filter(live.get, live):
         raise Skip("needs_live_container", cause)
+    env = (verifier.environment.env if verifier.environment else {}) | verifier.env
+    files, places = _with_script(tests, "test.sh", env), [a.source for a in artifacts]
+    if own:
+        if any(artifact.exclude for artifact in artifacts):
+            raise Skip("unsupported_harbor", "an artifact has `exclude`; declare its parts instead")
+        files = {"env.sh": _exports(env)}
+        places = [posixpath.normpath(posixpath.join(workdir, at)) for at in (*places, PUBLISHED)]
     return TestPlan(
         runner="script",
-        files=_with_script(tests, "test.sh", config.verifier.env),
-        artifacts=tuple(artifact.source for artifact in artifacts),
+        files=files,
+        artifacts=tuple(dict.fromkeys(places)),
+        environment=own,
         source_paths=("*",),
-        timeout_s=config.verifier.timeout_sec,
+        timeout_s=verifier.timeout_sec,
     )
 
 
+def _verifier_image(config: _Config, tests: dict[str, bytes]) -> Environment | None:
+    """Of a separate verifier. One without an image of its own runs in the agent's."""
+    container = config.verifier.environment
+    if container is None and config.verifier.environment_mode != "separate":
+        return None
+    workdir = (container or config.environment).workdir
+    if container and container.docker_image:
+        return Environment(image=container.docker_image, workdir=workdir or "/")
+    if "Dockerfile" not in tests:
+        return None
+    workdir = workdir or _last_workdir(_text(tests, "Dockerfile")) or "/"
+    return Environment(context=_with_script(tests, "test.sh", {}), workdir=workdir)
+
+
 def _check_supported(config: _Config, context: dict[str, bytes], tests: dict[str, bytes]) -> None:
-    container, verifier = config.environment, config.verifier
-    composed = any(re.fullmatch(r"(docker-)?compose\.ya?ml", name) for name in context)
-    if composed or container.mcp_servers or container.healthcheck:
+    verifier, own = config.verifier, config.verifier.environment
+    containers = [config.environment, *filter(None, [own])]
+    built = [*context, *(tests if own or verifier.environment_mode == "separate" else ())]
+    composed = any(re.fullmatch(r"(docker-)?compose\.ya?ml", name) for name in built)
+    if composed or any(each.mcp_servers or each.healthcheck for each in containers):
         raise Skip("needs_live_container", "it depends on services that run beside the agent")
-    separate = verifier.environment_mode == "separate"
+    variables = (part.env for part in (verifier, config.solution, *containers))
     unsupported = {
-        "its verifier has an image of its own": verifier.environment is not None
-        or (separate and "Dockerfile" in tests),
-        "it needs a GPU": container.gpus,
-        "it is not for Linux": container.os.lower() != "linux",
-        "it sets environment.env; use ENV in the Dockerfile": container.env,
+        "it needs a GPU": any(each.gpus for each in containers),
+        "it is not for Linux": any(each.os.lower() != "linux" for each in containers),
+        "it sets environment.env; use ENV in the Dockerfile": config.environment.env,
         "it asks for variables of this machine": any(
-            "${" in value for value in (*verifier.env.values(), *config.solution.env.values())
+            "${" in value for env in variables for value in env.values()
         ),
     }
     for cause in filter(unsupported.get, unsupported):
@@ -208,11 +233,14 @@ def _with_script(files: dict[str, bytes], name: str, env: dict[str, str]) -> dic
     """The files, with the script as bash can read it, and its variables set at the top."""
     if name not in files:
         return files
-    exports = "".join(f"export {shlex.quote(f'{key}={value}')}\n" for key, value in env.items())
     script = files[name].removeprefix(codecs.BOM_UTF8)
     if script.partition(b"\n")[0].endswith(b"\r"):  # a later CRLF alone is data, in a here-document
         script = script.replace(b"\r\n", b"\n")
-    return files | {name: exports.encode() + script}
+    return files | {name: _exports(env) + script}
+
+
+def _exports(env: dict[str, str]) -> bytes:
+    return "".join(f"export {shlex.quote(f'{k}={v}')}\n" for k, v in env.items()).encode()
 
 
 def _last_workdir(dockerfile: str) -> str | None:

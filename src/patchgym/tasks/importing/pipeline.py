@@ -4,6 +4,7 @@ import hashlib
 import heapq
 import logging
 import tempfile
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from fnmatch import fnmatchcase
@@ -95,6 +96,7 @@ class _Reading:
         self._rows = self._written = self._without_fix = 0
         self._tree: Path | None = None
         self._absent: AbsentTests | None = None
+        self._phantoms = Counter[str]()
         self._environment: Environment | None = None
         self._splits = set[Split]()
         if settings.python is not None:
@@ -205,6 +207,13 @@ class _Reading:
                 len(absent),
                 absent[0],
             )
+        if self._phantoms:
+            log.warning(
+                "%d listed ids are other text of a log and name no test, such as %s; "
+                "they are not required",
+                len(self._phantoms),
+                next(iter(self._phantoms)),
+            )
 
     def manifest(self) -> dict[str, Any]:
         return {
@@ -218,6 +227,7 @@ class _Reading:
             "skipped": dict(self._skipped.counts.most_common()),
             "skipped_examples": self._skipped.examples,
             "absent_tests": dict(self._absent.counts) if self._absent else {},
+            "not_tests": dict(self._phantoms),
         }
 
     def _candidates(self) -> Iterator[tuple[str, Callable[[], Task]]]:
@@ -255,7 +265,9 @@ class _Reading:
         read = MbppRow if is_program else HumanEvalPackRow if "buggy_solution" in fields else SweRow
         found = read(fields)
         self._check_wanted(found.id, found.repo)
-        return found.task()
+        task = found.task()
+        self._phantoms.update(found.phantoms if isinstance(found, SweRow) else ())
+        return task
 
     def _check_wanted(self, task_id: str, repo: str) -> None:
         repos, ids = self._settings.repos, self._settings.ids

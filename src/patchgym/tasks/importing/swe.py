@@ -11,12 +11,17 @@ from patchgym.tasks.importing.reasons import Skip
 
 _SMITH_KIND = re.compile(r"\.([a-z_]+?)(?:__\w+|_\d+)$")
 _OWN_RUNNERS = {"django/django": "django", "sympy/sympy": "sympy"}
+# SWE-smith runs these suites as programs, and their ids are what those print.
+_OWN_PROGRAMS = {"tornadoweb__tornado": "tornado.test", "un33k__python-slugify": "test"}
+_SWEBENCH_TIMEOUT_S = 1800.0
 
 
 class SweRow:
     def __init__(self, fields: Fields) -> None:
         fields.require("instance_id", "fail_to_pass", "pass_to_pass")
         self._fields = fields
+        self.phantoms: list[str] = []
+        """Listed ids that name no test, and are left out."""
         self.id = fields.text("instance_id").strip()
         self.repo = fields.text("repo").strip()
         if not self.id:
@@ -24,7 +29,7 @@ class SweRow:
 
     def task(self) -> Task:
         patch, test_patch = self._patch("patch"), self._patch("test_patch")
-        failing, passing = map(self._fields.texts, ("fail_to_pass", "pass_to_pass"))
+        failing, passing = self._tests(test_patch)
         paths = [file.path for file in parse_patch(patch)]
         if patch and not paths:
             raise Skip("bad_patch", "patch changes no file")
@@ -32,9 +37,12 @@ class SweRow:
             raise Skip("no_failing_tests", "FAIL_TO_PASS is empty, so doing nothing would pass")
         images = map(self._fields.text, ("image_name", "image", "docker_image"))
         image = next(filter(None, images), "")
+        plan: dict[str, Any] = {}
         if self._is_swesmith(image, patch, test_patch):
             if not patch:
                 raise Skip("bad_patch", "it has no patch, which in SWE-smith is the bug")
+            if program := _OWN_PROGRAMS.get(self.id.partition(".")[0]):
+                plan["options"] = ("-m", program)
             kind = _SMITH_KIND.search(self.id)
             specifics: dict[str, Any] = {
                 "bug": patch,
@@ -47,6 +55,7 @@ class SweRow:
             usual = f"swebench/sweb.eval.x86_64.{self.id.lower().replace('__', '_1776_')}:latest"
             environment = Environment(image=image.strip() or usual, layout="swebench")
             specifics = {"fix": patch, "environment": environment}
+            plan["timeout_s"] = _SWEBENCH_TIMEOUT_S
         paths = paths or [file.path for file in parse_patch(test_patch)]
         return Task(
             id=self.id,
@@ -57,9 +66,26 @@ class SweRow:
                 fail_to_pass=failing,
                 pass_to_pass=passing,
                 test_patch=test_patch,
+                **plan,
             ),
             **specifics,
         )
+
+    def _tests(self, test_patch: bytes) -> list[tuple[str, ...]]:
+        """The lists were read from logs, and hold some of what else was printed there."""
+        lists = [
+            # Where pytest ran with `-c /dev/null`, it printed paths from /dev.
+            tuple(test.removeprefix("../dev/") for test in self._fields.texts(name))
+            for name in ("fail_to_pass", "pass_to_pass")
+        ]
+        listed = [test for tests in lists for test in tests]
+        if test_patch and any(".py::" in test for test in listed):
+            if self.repo.lower() == "pytest-dev/pytest":  # its tests print runs of their own
+                ran = touched_paths(parse_patch(test_patch))
+                self.phantoms = [test for test in listed if test.partition("::")[0] not in ran]
+            else:
+                self.phantoms = [test for test in listed if not re.search(r"::|\.py$", test)]
+        return [tuple(test for test in tests if test not in self.phantoms) for tests in lists]
 
     def _is_swesmith(self, image: str, patch: bytes, test_patch: bytes) -> bool:
         if "swesmith" in f"{self.repo} {image}".lower():

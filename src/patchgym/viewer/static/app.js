@@ -61,7 +61,7 @@ const closeSheet = () => address.go({ episode: "", recipe: "" });
 byId("show-recipe").onclick = () => address.go({ recipe: "shown" });
 byId("skip").onclick = () => byId("group").querySelector(".card")?.focus();
 byId("sheet").oncancel = (event) => (event.preventDefault(), closeSheet());
-byId("sheet").onclick = (event) => event.target === byId("sheet") && closeSheet();
+byId("sheet").addEventListener("click", (event) => event.target === byId("sheet") && closeSheet());
 onpopstate = onresize = () => document.body.dataset.ready && render();
 onunhandledrejection = (event) => notify(event.reason);
 follow();

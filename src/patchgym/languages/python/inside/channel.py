@@ -6,8 +6,10 @@ does not carry the signature that is due next.
 
 import json
 import os
-from hashlib import blake2b
+from hashlib import sha512
 from typing import Any, Callable, Dict, List
+
+_DIGITS = 32  # of the hash. Cut short, it cannot be extended to sign a longer line
 
 
 def open_channel(key: bytes) -> Callable[..., None]:
@@ -15,7 +17,7 @@ def open_channel(key: bytes) -> Callable[..., None]:
     stream, owner, count = os.fdopen(os.dup(1), "wb"), os.getpid(), 0
     os.dup2(2, 1)
     # Bound now, because tests and patches replace such functions.
-    getpid, sign, quote = os.getpid, blake2b, json.encoder.encode_basestring_ascii
+    getpid, sign, quote = os.getpid, sha512, json.encoder.encode_basestring_ascii
 
     def encode(value: Any) -> str:
         if isinstance(value, dict):
@@ -28,7 +30,7 @@ def open_channel(key: bytes) -> Callable[..., None]:
         nonlocal count
         if getpid() == owner:  # a forked copy of the runner has no say
             body = encode(dict(fields, kind=kind)).encode()
-            signature = sign(b"%d %b" % (count, body), key=key, digest_size=16).hexdigest()
+            signature = sign(b"%b %d %b" % (key, count, body)).hexdigest()[:_DIGITS]
             stream.write(b"\n%b %b\n" % (signature.encode(), body))
             stream.flush()
             count += 1
@@ -41,7 +43,7 @@ def read_channel(output: bytes, key: bytes) -> List[Dict[str, Any]]:
     messages: List[Dict[str, Any]] = []
     for line in output.split(b"\n"):
         signature, _, body = line.partition(b" ")
-        due = blake2b(b"%d %b" % (len(messages), body), key=key, digest_size=16).hexdigest()
+        due = sha512(b"%b %d %b" % (key, len(messages), body)).hexdigest()[:_DIGITS]
         if signature == due.encode():
             try:
                 messages.append(json.loads(body))

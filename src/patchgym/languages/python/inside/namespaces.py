@@ -45,7 +45,7 @@ class Snapshot:
                 for key in set(space).union(before):
                     old, new = before.get(key), space.get(key)
                     if old is not new and _matters(name, key, old, new):
-                        yield f"{name}.{key}"
+                        yield "%s.%s" % (name, key)
 
 
 def _matters(name: str, key: str, old: Any, new: Any) -> bool:
@@ -88,7 +88,7 @@ def planted(suspects: Suspects) -> Iterator[str]:
                     renamed = is_builtin and label == name and value.__name__ != key
                     foreign = (foreign or renamed) and _is_expected(key, path, label != name)
                 if foreign:
-                    yield f"{label}.{key}"
+                    yield "%s.%s" % (label, key)
 
 
 def _unsettled(space: Any, suspects: Suspects) -> List[Tuple[str, Any]]:
@@ -121,7 +121,7 @@ def _is_expected(key: str, path: str, in_class: bool) -> bool:
     text = "".join(linecache.getlines(path))
     if (key, in_class) in _definitions(text):
         return True
-    imported = rf"(import (\([^)]*|.*)|def )\b{re.escape(key)}\b"
+    imported = r"(import (\([^)]*|.*)|def )\b%s\b" % re.escape(key)
     return not in_class and key in vars(builtins) and not re.search(imported, text)
 
 

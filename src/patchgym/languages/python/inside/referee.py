@@ -28,6 +28,7 @@ class Referee:
         self.job, self.send = job, send
         self.root = os.getcwd() + os.sep
         self.targets: Set[str] = set()
+        self._namesakes: Set[str] = set()
         self.watch: Optional[Watch] = None
         self._lines: Dict[str, Set[int]] = {}
 
@@ -46,6 +47,8 @@ class Referee:
         required = match(names if self.job["only"] is None else self.job["only"], names)
         chosen = {test for tests in required.values() for test in tests}
         self.targets = {t for tests in match(self.job["targets"], names).values() for t in tests}
+        shared = (tests for name, tests in required.items() if tests[1:] and "::" not in name)
+        self._namesakes = {test for tests in shared for test in tests}
         self.send("found", names={test: names[test] for test in names if test in chosen})
         self._send_coverage("")
         if self.job["stop_early"] and not all(required.values()):
@@ -85,8 +88,9 @@ class Referee:
             self.watch.confirm_pass(test)
         self.send("test", id=test, status=status, failure=failure[:2000])
         self._send_coverage(test)
-        # Whether an XFAIL counts is for the trusted side to say.
-        if self.job["stop_early"] and status not in (*PASSES, "xfailed"):
+        # The trusted side may excuse these, where the trusted fix gives the same.
+        excusable = status in ("xfailed", "skipped") or test in self._namesakes
+        if self.job["stop_early"] and status not in PASSES and not excusable:
             self.leave("stopped")
 
     def finish(self) -> NoReturn:

@@ -6,6 +6,7 @@ import sys
 from typing import Any, Iterator, List
 
 import pytest
+from _pytest.main import pytest_addoption
 
 from .canary import must_fail
 from .doctests import trust_doctests
@@ -21,7 +22,9 @@ def run(referee: Referee) -> None:
     plugin = Plugin(referee)
     referee.guard(Plugin)
     files = sorted(filter(os.path.exists, job["files"]), key=lambda path: path.split("/"))
-    sys.argv = ["pytest", "-q", "--rootdir=.", "--continue-on-collection-errors"]
+    sys.argv = ["pytest", "-q", "--continue-on-collection-errors"]
+    if "--rootdir" in pytest_addoption.__code__.co_consts:  # from pytest 3.5
+        sys.argv.append("--rootdir=.")
     sys.argv += ["-p", "no:randomly", "-o", "cache_dir=" + job["scratch"], "--tb=native"]
     sys.argv += [*job["options"], *(os.path.join(".", path) for path in files)]
     pytest.main(sys.argv[1:], plugins=[plugin])
@@ -122,5 +125,5 @@ def _explain(error: Any) -> str:
         got = error.got if hasattr(error, "got") else describe_error(error.exc_info[1])
         got = re.sub(r"(?m)^(Traceback .*\n)( .*\n)+", r"\1", got)  # paths and source lines
         example = error.example
-        return f">>> {example.source}Expected:\n{example.want}Got:\n{got}".strip()
+        return (">>> %sExpected:\n%sGot:\n%s" % (example.source, example.want, got)).strip()
     return describe_failure(error)

@@ -8,6 +8,7 @@ import unittest
 from typing import Any, Iterator, List
 
 from .canary import must_fail
+from .doctests import trust_doctests
 from .failures import describe_failure
 from .referee import Referee
 from .sympy_suite import load_sympy_tests
@@ -31,12 +32,17 @@ def run(referee: Referee) -> None:
 
     # Django sets up its databases and then hands its suite to this method.
     unittest.TextTestRunner.run = run_selected  # type: ignore[method-assign, assignment]
+    if job["doctests"]:
+        trust_doctests(job["doctests"])
     referee.guard(Recorder)
     try:
         if job["runner"] == "django":
             _run_django(job["options"], _modules(job["only"]), job["files"])
         elif job["runner"] == "sympy":
             unittest.TextTestRunner().run(load_sympy_tests(referee, job["options"] or job["files"]))
+        elif job["options"][:1] == ["-m"]:  # the project's own program, as `python -m` runs it
+            sys.argv = job["options"][1:]
+            runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
         else:
             names = job["options"] or _modules(job["only"]) or ["discover"]
             unittest.main(module=None, argv=["unittest", *names])
@@ -53,11 +59,15 @@ def _run_django(options: List[str], modules: List[str], files: List[str]) -> Non
             name.group(1).replace("/__init__", "").replace("/", ".") for name in found if name
         ]
         sys.argv = ["tests/runtests.py", "--settings=test_sqlite"]
-        modules = sorted({*modules, *patched})
+        with open(sys.argv[0], "rb") as script:
+            if b"--parallel" in script.read():  # from Django 1.9
+                sys.argv.append("--parallel=1")
+        # For a test patch of data alone, SWE-bench runs the whole suite.
+        modules = sorted({*modules, *patched}) if patched or not files else []
         sys.path.insert(0, os.path.abspath("tests"))
     else:
-        sys.argv = ["manage.py", "test"]
-    sys.argv += ["--noinput", "--parallel=1", *modules, *options]
+        sys.argv = ["manage.py", "test", "--parallel=1"]
+    sys.argv += ["--noinput", *modules, *options]
     runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")
 
 
@@ -83,6 +93,8 @@ def _flatten(referee: Referee, suite: Any) -> Iterator[Any]:
 
 
 def _select(referee: Referee, tests: List[Any]) -> List[Any]:
+    if referee.watch:
+        referee.watch.doctests = {test.id() for test in tests if hasattr(test, "_dt_test")}
     chosen = referee.select({test.id(): _other_names(test) for test in tests})
     tests = [test for test in tests if test.id() in chosen]
     name = referee.job["canary"]
@@ -98,11 +110,7 @@ def _select(referee: Referee, tests: List[Any]) -> List[Any]:
 def _other_names(test: Any) -> List[str]:
     """As a verbose run prints it, which for a test with a docstring is that text's first line."""
     owner, _, name = test.id().rpartition(".")
-    names = [
-        f"{name} ({owner})",
-        f"{name} ({test.id()})",
-        test.shortDescription(),
-    ]
+    names = ["%s (%s)" % (name, owner), "%s (%s)" % (name, test.id()), test.shortDescription()]
     return [text for text in names if text]
 
 

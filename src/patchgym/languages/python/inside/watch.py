@@ -86,7 +86,7 @@ class Watch:
 
     def confirm_pass(self, test: str) -> None:
         if not self._returned and test not in self.doctests:
-            self.report(f"has {test} pass without its function returning")
+            self.report("has %s pass without its function returning" % test)
 
     def _on_call(self, frame: Any, event: str, arg: Any) -> Any:
         self._calls += 1
@@ -105,7 +105,7 @@ class Watch:
             follow = self._on_source_event
         else:
             return None
-        with suppress(AttributeError):  # Python 3.6
+        with suppress(AttributeError):  # before Python 3.7
             frame.f_trace_lines = False
         return follow
 
