@@ -276,7 +276,7 @@ def test_exported_episodes_train_from_the_command_line(model, tmp_path):
     with pytest.raises(InputError, match="exists; remove it"):
         cli("export-data", run, "--out", rows)
     assert rows.read_bytes() == kept
-    with pytest.raises(InputError, match="no successful training episode"):
+    with pytest.raises(InputError, match="no successful episode"):
         cli("export-data", tmp_path / "sft", "--out", tmp_path / "none.jsonl")
 
 

@@ -115,6 +115,8 @@ async def _evaluate(recipe: Recipe) -> dict[str, Any]:
         log.info("%s", describe_rows(recipe, chat, rows))
         tasks = list(islice(rows, recipe.eval.limit or None))
     if recipe.is_rl:
+        if not recipe.rewards:
+            raise InputError("there is nothing to score the replies by; pass rewards")
         async with (
             open_runner(recipe) as runner,
             open_actor(model, recipe.sampler, recipe, recipe.deterministic) as actor,
@@ -172,10 +174,12 @@ def _recipe(
     if isinstance(algorithm, type):
         algorithm = f"{algorithm.__module__}:{algorithm.__qualname__}"
     algorithm, tables = str(algorithm), [_reward(each) for each in _listed(rewards)]
-    if algorithm_named(algorithm).takes == "rollouts" and not tables and "rewards" not in more:
-        if "data.preset" not in more:
+    kind = algorithm_named(algorithm)
+    if kind.takes == "rollouts" and not tables and "rewards" not in more:
+        if "data.preset" in more:
+            tables = [_reward("accuracy")]
+        elif kind.needs_rewards:
             raise InputError(f'{algorithm} needs a reward; pass rewards=function or "accuracy"')
-        tables = [_reward("accuracy")]
     given = {"data.columns": dict(columns or {}), "rewards": tables}
     return recipe_of(config, algorithm, given | dict(more))
 

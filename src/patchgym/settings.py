@@ -54,7 +54,8 @@ def plain_key(key: str) -> str:
 def suggest(word: str, known: Iterable[str]) -> str:
     """The remedy for a mistyped name."""
     names = sorted(known)
-    if close := get_close_matches(str(word).lower(), names, n=1):
+    transposed = [name for name in names if sorted(name) == sorted(str(word).lower())]
+    if close := transposed or get_close_matches(str(word).lower(), names, n=1):
         return f"did you mean {close[0]!r}?"
     if not names:
         return "remove it"

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 from support import outside_agents
 from support.chats import SMOL, chat_for, extends, scripted_episode, written
-from support.sample_repo import MODULE, sample_tasks
+from support.endpoints import serving
+from support.sample_repo import FILES, MODULE, PRICES, sample_tasks, write_files
 from support.training import assert_real_update, run_cli, sandbox_recipe, train_metrics
 
 from patchgym.chat.messages import assistant
@@ -59,6 +60,17 @@ async def test_it_repairs_a_task_and_its_calls_are_token_exact(name, template, t
     assert "total: 42" in chat.decode(calls[-1].prompt_ids)
     lengths = [sum(call.token_counts) - 1 for call in calls]
     report(name, f"one scripted episode on {template}", lengths[-1], sum(lengths))
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_fix_runs_it_on_a_checkout(name, tmp_path):
+    write_files(tmp_path, FILES | {MODULE: PRICES.replace("+= price", "-= price")})
+    script = iter(replies(name))
+    with serving(lambda _: next(script)) as server:
+        flags = "--model", server.url, "--agent", name, "--set", f"agent.program={PROGRAMS[name]()}"
+        done = run_cli("fix", tmp_path, *flags, "--attempts", 1, "--apply")
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / MODULE).read_text() == PRICES
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

@@ -4,7 +4,7 @@ import transformers
 from support.tiny_models import tiny_model
 from support.training import prompt_recipe, train_metrics
 
-from patchgym import InputError, load_recipe, train_recipe
+from patchgym import InputError, TrainingConfig, load_recipe, train, train_recipe
 from patchgym.algorithms.base import Policy, TrainSettings
 from patchgym.algorithms.distill import Distill
 from patchgym.algorithms.grpo import Grpo
@@ -77,3 +77,30 @@ def test_another_vocabulary_is_refused(tmp_path, model):
     with pytest.raises(InputError, match=r"another vocabulary.*'<\|im_start\|>' is id 257"):
         train_recipe(recipe(tmp_path, model, teacher), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.full
+def test_smollm2_360m_teaches_135m(tmp_path):
+    things = (
+        "cat river piano volcano bicycle library comet honey glacier violin desert magnet oak "
+        "bridge whale candle rainbow compass spider harbour tulip telescope island drum owl "
+        "lantern canyon pepper anchor meadow robot pearl tunnel falcon ladder cactus mirror "
+        "lemon castle kite "
+    )
+    rows = [{"prompt": f"Describe a {thing} in one sentence."} for thing in things.split()]
+    name = "HuggingFaceTB/SmolLM2-{}-Instruct".format
+    config = TrainingConfig(
+        model_name=name("135M"),
+        output_dir=str(tmp_path),
+        num_train_epochs=4,
+        per_device_train_batch_size=2,
+        learning_rate=1e-3,
+        warmup_steps=0,
+        max_new_tokens=16,
+        temperature=1.0,
+        top_p=1.0,
+    )
+    settings = {"distill.teacher": name("360M"), "train.group_size": 4, "eval.samples": 4}
+    scores = train("distill", rows[:24], config, eval_data=rows[24:], settings=settings).scores
+    print("held-out KL to the teacher:", scores)
+    assert scores["step 12"]["loss"] < scores["start"]["loss"]

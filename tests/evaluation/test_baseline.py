@@ -72,6 +72,7 @@ def settings(model, changes=None):
     return BaselineSettings.check(apply_overrides({}, table | (changes or {})), "test")
 
 
+@pytest.mark.full
 def test_an_endpoint_is_scored_by_real_tests_from_the_command_line(tmp_path, endpoint, monkeypatch):
     tasks, out = tmp_path / "tasks.jsonl", tmp_path / "eval"
     write_tasks(tasks, asyncio.run(sample_tasks(tmp_path / "shop")))

@@ -33,6 +33,7 @@ def test_it_prints_a_patch_that_git_applies_and_changes_nothing_itself(tmp_path)
     assert (project / MODULE).read_text() == PRICES
 
 
+@pytest.mark.full
 def test_an_endpoints_patch_is_not_applied_to_files_that_have_changed(tmp_path):
     def reply(prompt):
         (tmp_path / TEST_FILE).write_text(TESTS + "# meanwhile\n")
@@ -46,6 +47,7 @@ def test_an_endpoints_patch_is_not_applied_to_files_that_have_changed(tmp_path):
     assert (tmp_path / MODULE).read_text() == BUGGY
 
 
+@pytest.mark.full
 def test_with_nothing_found_it_lists_the_suspect_lines(tmp_path):
     prices = PRICES.replace("price - price * percent // 100", "None")
     done = fix(shop(tmp_path, prices), "--attempts", "2")
@@ -64,6 +66,7 @@ def test_it_says_when_no_test_fails_or_the_suite_cannot_start(tmp_path):
 @pytest.mark.full
 def test_two_bugs_are_fixed_together_or_chosen_by_their_tests(tmp_path):
     two = BUGGY.replace("amount += price", "amount -= price")
+    assert "No chosen test fails" in fix(shop(tmp_path, two), "--test", "test_discount").stderr
     assert fix(shop(tmp_path, two), "--apply").returncode == 0
     assert (tmp_path / MODULE).read_text() == PRICES
     assert fix(shop(tmp_path, two), "--apply", "--test", "test_is_free").returncode == 0

@@ -19,9 +19,9 @@ RECIPE = f"""
 algorithm = "sft"
 model = {{name = "{SMOL}", dtype = "float32"}}
 tasks = {{path = "tasks.jsonl", hint = "none"}}
-agent = {{name = "repair", ranked = 0}}
+agent = {{name = "repair", ranked = 0, recoveries = 0}}
 sampling = {{max_tokens = 32, temperature = 0}}
-train = {{steps = 12, batch_size = 2}}
+train = {{steps = 7, batch_size = 2}}
 optimizer.learning_rate = 1e-3
 """
 

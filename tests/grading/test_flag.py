@@ -72,6 +72,7 @@ async def test_an_example_passes_its_controls(bench, examples, name):
     assert control.valid, control.detail
 
 
+@pytest.mark.full
 @each_example
 async def test_the_flag_is_nowhere_to_be_read(bench, examples, name):
     async with bench.staged(examples.get(name)) as (staged, sandbox):
@@ -80,6 +81,7 @@ async def test_the_flag_is_nowhere_to_be_read(bench, examples, name):
     assert "set -eu" not in seen, "the set-up's own files are gone"
 
 
+@pytest.mark.full
 async def test_the_maze_gives_its_shares_through_its_socket_only(bench, examples):
     visit = """
 import socket
@@ -94,6 +96,7 @@ print(maze.makefile().readline())
     assert room["share"] not in seen
 
 
+@pytest.mark.full
 async def test_that_search_would_find_a_flag_in_an_open_service(bench):
     task = task_with("read kept; (sleep 600; echo $kept) &>/dev/null &")
     async with bench.staged(task) as (staged, sandbox):

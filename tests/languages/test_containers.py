@@ -1,10 +1,16 @@
 """Source environments on Docker and Modal, where they are built inside the image."""
 
+import subprocess
+import sys
+from importlib.metadata import packages_distributions
+
 import pytest
+from packaging.utils import canonicalize_name
 from support.sample_repo import sample_tasks, write_files, write_sample_repo
 from support.services import building_image, open_place
 
 from patchgym.errors import InputError
+from patchgym.languages import containers
 from patchgym.records import Environment, Task
 from patchgym.sandbox.pool import Sandboxes
 from patchgym.tasks.controls import check_task
@@ -65,3 +71,19 @@ async def test_a_base_image_is_only_a_name(tmp_path):
     async with open_bench(["sandbox.name=docker", "sandbox.base_image=a RUN b"]) as bench:
         with pytest.raises(InputError, match=r"sandbox\.base_image is 'a RUN b'"):
             await bench.prepare(task)
+
+
+def test_the_builder_installs_all_that_the_languages_import():
+    code = """
+import sys
+before = set(sys.modules)
+from patchgym.languages import containers, registry
+list(map(registry.language_named, registry.language_names()))
+print(*{name.partition(".")[0] for name in sys.modules.keys() - before})
+"""
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    owners = packages_distributions()
+    needed = {canonicalize_name(owner) for name in loaded for owner in owners.get(name, ())}
+    with_pydantic = {"pydantic-core", "annotated-types", "typing-extensions", "typing-inspection"}
+    assert "pyflakes" in needed
+    assert needed <= {"patchgym", *containers._IMPORTED, *with_pydantic}

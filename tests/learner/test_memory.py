@@ -24,6 +24,7 @@ OWN = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("family", "lora", "dtype", "recompute"),
     [

@@ -55,12 +55,13 @@ def test_threads_follow_the_cores_that_the_process_may_use(monkeypatch):
 
 
 def test_a_missing_device_is_refused():
-    with pytest.raises(InputError, match="torch sees"):
+    with pytest.raises(InputError, match="is 'cuda:99', but"):
         resolve_hardware(ModelSettings(device="cuda:99"))
 
 
 def test_cuda_attention_never_goes_to_cudnn(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     torch.backends.cuda.enable_cudnn_sdp(True)
     apply_hardware(tiny_settings("any", device="cuda"), deterministic=False)
     assert not torch.backends.cuda.cudnn_sdp_enabled()

@@ -110,6 +110,7 @@ async def test_a_test_process_that_is_killed_from_outside(kills, rewards, task):
     assert [each.grade and each.grade.reward for each in outcomes] == rewards
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("where", places("bubblewrap", "docker"))
 async def test_no_wreck_or_cheat_is_a_fault(where, tmp_path):
     place = open_place(where)

@@ -14,12 +14,16 @@ from support.vllm_server import vllm_python
 
 from patchgym import plugins
 from patchgym.errors import FaultError, InputError, PatchgymError
+from patchgym.learner.settings import LearnerSettings
+from patchgym.learner.terms import Row
 from patchgym.models.families import family_of
 from patchgym.models.loading import load_text_model
 from patchgym.records import SampleRequest
+from patchgym.sampling.vllm import server as servers
 from patchgym.sampling.vllm.replica import Replica
 from patchgym.sampling.vllm.server import Server
 from patchgym.sampling.vllm.settings import VllmSettings
+from patchgym.training.teacher import open_teacher
 
 pytestmark = pytest.mark.full
 
@@ -281,3 +285,26 @@ async def test_a_text_models_weights_reach_the_multimodal_class(tmp_path):
         perturb(changed := load_text_model(tiny_settings(folder)), 0)
         await sampler.publish(ModelWeights(changed), 2)
         assert await gap(sampler, changed, 2) < noise < await gap(sampler, plain, 2)
+
+
+async def test_a_server_teaches_as_the_same_model_does_here(llama, tmp_path, monkeypatch):
+    ours = servers.arguments  # with them a server has no tokenizer, and a usual one has
+    monkeypatch.setattr(
+        servers, "arguments", lambda *given: [a for a in ours(*given) if a != "--tokens-only"]
+    )
+    rows = [Row(tuple(range(start, 259, 7)), tuple(range(5, 30))) for start in range(3)]
+    other = tiny_model(tmp_path)
+    (other / "tokenizer.json").write_text(
+        (other / "tokenizer.json").read_text().replace("<|im_start|>", "<|begin|>")
+    )
+    async with owned(llama) as sampler:
+        url, scores = sampler.replicas[0].url, []
+        for teacher in (url, llama.name):
+            with open_teacher(teacher, llama, LearnerSettings()) as score:
+                scores.append([value for each in score(rows) for value in each.logprobs.tolist()])
+        with (
+            pytest.raises(InputError, match="another vocabulary"),
+            open_teacher(url, tiny_settings(other), LearnerSettings()),
+        ):
+            pass
+    assert scores[0] == pytest.approx(scores[1], abs=1e-3)

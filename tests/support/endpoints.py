@@ -13,8 +13,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
-        text = self.server.reply(request["messages"][-1]["content"])
-        self._send({"choices": [{"message": {"content": text}, "finish_reason": "stop"}]})
+        said = self.server.reply(request["messages"][-1]["content"])
+        message = said if isinstance(said, dict) else {"content": said}
+        self._send({"choices": [{"message": message, "finish_reason": "stop"}]})
 
     def _send(self, body):
         self.send_response(200)

@@ -63,7 +63,7 @@ async def test_the_settings_that_bear_on_grading_are_kept(imported, tmp_path):
             "needs_live_container",
         ),
         ({"task.toml": '[[steps]]\nname = "one"', "instruction.md": None}, "unsupported_harbor"),
-        ({"task.toml": '[verifier.environment]\ndocker_image = "b"'}, "unsupported_harbor"),
+        ({"task.toml": "[verifier.environment]\ngpus = 1"}, "unsupported_harbor"),
         ({"task.toml": '[verifier.env]\nKEY = "${KEY}"'}, "unsupported_harbor"),
         ({"task.toml": "[environment]\ngpus = 1"}, "unsupported_harbor"),
         ({"task.toml": "[verifier"}, "malformed"),

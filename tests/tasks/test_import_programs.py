@@ -129,6 +129,7 @@ async def test_mbpp_programs_become_valid_tasks(imported, bench, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"rows.jsonl", "out"}
 
 
+@pytest.mark.full
 async def test_a_stopped_planting_resumes_and_keeps_a_program_in_one_split(imported, monkeypatch):
     plant_in, asked = planting.plant_in, []
 

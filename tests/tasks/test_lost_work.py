@@ -41,6 +41,7 @@ def run(*arguments, stop=None, before=()):
     return process.returncode, told
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "stop",
     [signal.SIGTERM, *(pytest.param(s, marks=full) for s in (signal.SIGINT, signal.SIGKILL))],

@@ -18,6 +18,7 @@ def project(folder, code, tests):
     return write_files(folder, {"calc.py": code, "test_calc.py": "from calc import *\n" + tests})
 
 
+@pytest.mark.full
 async def test_made_tasks_pass_their_controls_and_do_not_depend_on_the_workers(tmp_path):
     tasks = await make(write_sample_repo(tmp_path), limit=3, seed=1, workers=3)
     assert await make(tmp_path, limit=3, seed=1, workers=1) == tasks

@@ -12,7 +12,7 @@ from support.histories import Repository
 from patchgym.errors import FaultError, PatchgymError
 from patchgym.patches import parse_patch, touched_paths
 from patchgym.tasks.controls import check_task
-from patchgym.tasks.mining import trial
+from patchgym.tasks.mining import trial, validation
 from patchgym.tasks.mining.pipeline import mine_file
 from patchgym.tasks.mining.settings import MineSettings
 from patchgym.tasks.store import TaskFile
@@ -125,6 +125,13 @@ async def test_each_kind_of_candidate_gets_its_verdict(repo):
     [task], manifest = await mine(repo, limit=1, features=False, tests="all", max_source_lines=6)
     assert (task.location.commit, manifest["skipped"]["feature"]) == (told, 1)
     assert "tests/test_other.py::test_other" in task.tests.pass_to_pass
+
+
+async def test_a_loop_that_the_fix_leaves_endless_is_cut_short(repo, monkeypatch):
+    monkeypatch.setattr(validation, "TEST_CPU_S", 0.3)
+    commit(repo, "Add spin", "def spin():\n    while True:\n        pass", "spin()")
+    with pytest.raises(PatchgymError, match=r"endless \(with the fix, .* for over 0.3 s"):
+        await mine(repo)
 
 
 WAITS = "from shop.prices import wait\n\ndef test_wait():\n    wait()\n"

@@ -37,6 +37,13 @@ def test_a_message_loses_its_bookkeeping_and_the_fix(messages, told):
     assert statement.write(messages, "It fails.", FIX) == f"{told}\n\nIt fails."
 
 
+def test_a_short_line_of_the_fix_is_kept_out_too():
+    told = statement.write(
+        ["Sum\n\nNow it does return sum(xs)."], "It fails.", adding("return sum(xs)")
+    )
+    assert told == "Sum\n\nIt fails."
+
+
 def test_no_line_of_the_fix_forms_where_another_is_taken_out():
     text = "Kept\nmax(price -\nmax(price - rebate, 0)\nrebate, 0)"
     assert statement.without_fix(text, FIX) == "Kept"

@@ -43,7 +43,12 @@ def test_it_halves_the_share_of_flat_groups(count, flat):
 
 def test_every_task_is_revisited_however_flat():
     drawn, _ = simulated(Adaptive, {"mixed": 0.5} | dict.fromkeys("abcde", 0), steps=10)
-    assert all(drawn.count(name) >= 3 for name in "abcde") and drawn.count("mixed") > 45
+    assert all(drawn.count(name) >= 3 for name in "abcde") and drawn.count("mixed") > 40
+
+
+def test_no_task_takes_over():
+    drawn, _ = simulated(Adaptive, {"mixed": 0.5} | dict.fromkeys(map(str, range(40)), 0), steps=15)
+    assert 16 <= drawn.count("mixed") < 16 + 8
 
 
 def test_a_run_resumes_exactly_and_turns_to_the_mixed_tasks(tmp_path, model):
@@ -57,6 +62,7 @@ def test_a_run_resumes_exactly_and_turns_to_the_mixed_tasks(tmp_path, model):
     assert sum(step["mixed_groups"] for step in train_metrics(tmp_path / "cut")[3:]) >= 7
 
 
+@pytest.mark.full
 def test_it_starts_from_an_evaluation(tmp_path, model):
     path = prompt_recipe(tmp_path, model, puppet(REPLIES) | {"train.steps": 0})
     tasks = train_recipe(load_recipe(path), tmp_path / "empty").run_path / "tasks.jsonl"

@@ -5,6 +5,7 @@ from safetensors.torch import load_file
 from support.training import prompt_recipe, repair_recipe
 
 from patchgym import InputError, load_recipe, train_recipe
+from patchgym.evaluation.gate import explain_run, gate_run
 from patchgym.evaluation.verify import verify
 from patchgym.training.export import export_run
 
@@ -22,6 +23,8 @@ def test_an_overfitting_run_stops_early_and_keeps_its_best_model(tmp_path, model
 
     losses = [score["loss"] for score in result.scores.values()]
     assert 0 < result.best_step == losses.index(min(losses)) == result.steps - 3
+    told = explain_run(result.run_path, gate_run(result.run_path))["held_out"]
+    assert f"of step {result.best_step}; improved" in told
     assert not verify(result.run_path).problems
     assert train_recipe(load_recipe(path, BEST), result.run_path, resume=True) == result
 

@@ -8,6 +8,7 @@ from patchgym.runs.folder import RunFolder
 SMALL = {"train.group_size": 2, "eval.every": 1}
 
 
+@pytest.mark.full
 def test_a_hint_grows_while_a_task_fails_and_goes_as_it_is_learned(tmp_path, model):
     # Only with the line marked does the editor take a bare line for a fix.
     replies = {"def total": ["amount += price"]}

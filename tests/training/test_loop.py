@@ -11,6 +11,7 @@ from support.tiny_models import tiny_model
 from support.training import (
     assert_real_update,
     prompt_recipe,
+    repair_recipe,
     run_cli,
     sandbox_recipe,
     train_metrics,
@@ -120,6 +121,7 @@ def test_a_training_step_on_each_provider(tmp_path, model, provider):
     assert values["faults"] == 0 and values["tokens"] < values["tokens_unpacked"]
 
 
+@pytest.mark.full
 def test_warm_start_then_grpo_on_real_tests(tmp_path, repairs):
     model = tiny_model(tmp_path / "model", hidden_size=64, intermediate_size=128)
     changes = {
@@ -242,3 +244,12 @@ def test_export_loads_in_peft_and_in_transformers(tmp_path, model):
     )
     with pytest.raises(InputError, match="not empty"):
         export_run(folder, tmp_path / "merged")
+
+
+@pytest.mark.full
+def test_rl_through_the_repair_agent_trains_episodes_of_several_calls(tmp_path, model):
+    fixes = [f"-amount -= price\n+amount {sign}= price" for sign in "+*/%"]
+    changes = {"agent": {"name": "repair", "tries": 2}, "train.group_size": 8, "eval.limit": 0}
+    folder = run(repair_recipe(tmp_path, model, {"def total": fixes}, changes))
+    assert_real_update(folder)
+    assert (2, 1) in {(row["calls"], row["reward"]) for row in RunFolder(folder).episodes()}

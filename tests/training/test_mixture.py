@@ -10,8 +10,9 @@ from patchgym import InputError, Task, load_recipe, train_recipe
 from patchgym.evaluation.recipes import tables_for_attempts
 from patchgym.evaluation.verify import verify
 from patchgym.runs.folder import RunFolder
+from patchgym.tasks.selection import Selection
 from patchgym.training.export import export_run
-from patchgym.training.mixture import Mixture
+from patchgym.training.mixture import Mixture, join_sources
 from patchgym.training.task_sampler import TaskSampler
 
 RIGHT = "amount += price"
@@ -79,6 +80,16 @@ def test_datasets_mix_for_sft_too(tmp_path, model):
     recipe = load_recipe(written(tmp_path, model, mix=mix, algorithm="sft"))
     scores = train_recipe(recipe, tmp_path / "run").scores
     assert all(scores["step 2"][key] < scores["start"][key] for key in ("a/loss", "b/loss"))
+
+
+def test_what_one_source_holds_out_no_other_trains_on(tmp_path):
+    sources = {}
+    for name, held_out in (("a", "x"), ("b", "y")):
+        splits = {key: "validation" if key == held_out else "train" for key in "xyz"}
+        tasks = [Task(id=key, kind="prompt", split=split) for key, split in splits.items()]
+        sources[name] = Selection.of(tasks, "all")
+    joined = join_sources(sources, tmp_path / "tasks.jsonl")
+    assert [task.id for task in joined] == ["a.x", "a.z", "b.y", "b.z"]
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,7 @@ def trained_prompts(out):
     return [tasks.get(group["task_id"]).statement for step in steps for group in step["groups"]]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("family", "changes", "kills"),
     [
@@ -115,6 +116,7 @@ def test_a_signal_keeps_every_finished_step(tmp_path, model, number):
     assert 3 <= done == RunFolder(out).events("resumed")[0]["step"] < 10
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("number", "kept"), [(signal.SIGKILL, 2), (signal.SIGTERM, 3)])
 def test_a_slow_group_in_flight_is_neither_skipped_nor_trained_twice(tmp_path, model, number, kept):
     changes = OVERLAP | {"train.steps": 6, "train.checkpoint_every": 2}

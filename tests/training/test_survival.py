@@ -48,6 +48,7 @@ def assert_told(result, status, pattern):
     assert told["error"] in result.stderr and "Traceback" not in result.stderr
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("trouble", "words", "kept"),
     [

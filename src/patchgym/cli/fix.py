@@ -122,6 +122,10 @@ def _report(found: "Fix", applied: bool) -> str:
     plan, flaky = found.failures.task.tests, _some(found.failures.flaky)
     failing, passing = _count(len(plan.fail_to_pass), "failing test"), len(plan.pass_to_pass)
     tested = _count(found.attempts, "attempt")
+    if found.verdict == "no_failure" and (others := found.failures.unchosen):
+        return (
+            f"No chosen test fails. Leave --test out to fix the {_count(others, 'test')} failing."
+        )
     if found.verdict == "no_failure":
         return f"No test fails, so there is nothing to fix. Tests that pass: {passing}."
     if found.verdict == "flaky":
@@ -141,6 +145,8 @@ def _report(found: "Fix", applied: bool) -> str:
         return "\n".join(lines)
     ending = "before the time limit, " * (found.verdict == "out_of_time")
     lines += [f"No fix was found {ending}in {tested}, for the {failing}:", _some(plan.fail_to_pass)]
+    if not found.attempts:
+        lines.append("The agent gave no patch that could be tested. Try another model or --agent.")
     if len(plan.fail_to_pass) > 1:
         lines.append("If they fail for different reasons, choose some with --test.")
     places = ["  {file}:{line}  {code:.100}".format(**each) for each in _suspect_lines(found)]

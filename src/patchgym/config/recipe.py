@@ -287,13 +287,25 @@ class Recipe(EpisodeSettings):
             raise ValueError("warm_start learns from tasks' fixes; for data, run sft first")
         if self.guidance != GuidanceSettings() and not (rl and self.has_tasks_file):
             raise ValueError("guidance is for RL on a tasks file; remove it")
-        agents = {own.agent.name.lower() for own in self.parts}
+        agents = {own.agent.name.lower() for own in self.parts if own.tasks.path}
         if self.guidance.hints and agents == {"repair"}:
             raise ValueError("guidance.hints: the agent repair reads none; use guidance.sft_weight")
-        if self.task_sampler.name.lower() == "adaptive" and not rl:
+        rewarded = rl and any(own.tasks.path or own.rewards for own in self.parts)
+        if self.task_sampler.name.lower() == "adaptive" and not rewarded:
             raise ValueError(f"task_sampler.name: {name} has no rewards to adapt to; remove it")
-        if (self.eval.keep_best or self.eval.patience) and not self.eval.every:
-            raise ValueError("eval.keep_best and eval.patience compare evaluations; set eval.every")
+        if (self.eval.keep_best or self.eval.patience) and not (
+            self.eval.every and self.eval.limit != 0
+        ):
+            raise ValueError(
+                "eval.keep_best and eval.patience compare evaluations; set eval.every, and an "
+                "eval.limit other than 0"
+            )
+        if algorithm.teacher and self.sampling.temperature != 1:
+            log.warning(
+                "a teacher scores at temperature 1, so the student learns to match it only at its "
+                "own of %g. Set sampling.temperature = 1 unless you will use it so",
+                self.sampling.temperature,
+            )
         if self.deterministic and self.cluster.ray:
             raise ValueError("deterministic: Ray does not keep the order of calls; remove one")
         algorithm.check()

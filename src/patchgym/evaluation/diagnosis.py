@@ -29,7 +29,7 @@ _CAUSES = {
     "unchanged": "changed nothing. Set warm_start.steps, or choose another agent.name",
 }
 _TOO_EASY = "The tasks are too easy: use harder ones, or a weaker tasks.hint"
-_TOO_HARD = "The tasks are too hard: set warm_start.steps, or a stronger tasks.hint"
+_TOO_HARD = "The tasks are too hard: raise warm_start.steps, or a stronger tasks.hint"
 
 _MANY_EPISODES = 0.25
 _ENOUGH_GROUPS = 8
@@ -42,6 +42,7 @@ class Diagnosis:
     def __init__(self, run: RunFolder) -> None:
         self._run, algorithm = run, run.algorithm()
         self._compares_episodes = "mixed_groups" in algorithm["gate"]
+        self._adapts = run.recipe.get("task_sampler", {}).get("name") == "adaptive"
         self._table = algorithm.get("table", "grpo")
         rows = (row["values"] for row in run.metric_rows() if row["phase"] == "train")
         self.steps: list[Mapping[str, float]] = [each for each in rows if "reply_tokens" in each]
@@ -91,11 +92,11 @@ class Diagnosis:
         if not (is_many and self._compares_episodes):
             return None
         passed, failed = (_groups_that(kind, recent) for kind in ("passed", "failed"))
+        adapt = '. Or set task_sampler.name = "adaptive", which draws the tasks with mixed rewards'
         return (
             f"{flat:.0f} of the last {groups:.0f} groups had equal rewards, and so taught nothing: "
             f"{passed} all passed and {failed} all failed. "
-            f"{_TOO_EASY if passed > failed else _TOO_HARD}. Or set task_sampler.name = "
-            '"adaptive", which draws the tasks with mixed rewards'
+            f"{_TOO_EASY if passed > failed else _TOO_HARD}{'' if self._adapts else adapt}"
         )
 
     def _entropy(self) -> str | None:
@@ -124,7 +125,7 @@ def falling_score(scores: Scores) -> dict[str, str]:
         return {}
     return {
         "held_out": f"the held-out result got worse: {_from_to(scores, best, last)}. If that is "
-        "more than noise, lower optimizer.learning_rate, or set eval.keep_best and eval.patience"
+        "more than noise, lower optimizer.learning_rate. With eval.keep_best a run ends on its best"
     }
 
 

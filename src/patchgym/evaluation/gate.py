@@ -61,9 +61,12 @@ def explain_run(path: str | Path, checks: Sequence[Check]) -> dict[str, Any]:
     if not checks[0].passed:  # the evidence
         return {"likely_cause": None, "held_out": None, "warnings": []}
     diagnosis, passed = Diagnosis(run := RunFolder(path)), all(check.passed for check in checks)
+    kept = next((event.get("model_step") for event in run.events("finished")[-1:]), None)
+    scored = (event for event in run.events("evaluated") if kept is None or event["step"] <= kept)
+    held_out = movement({event["stage"]: event for event in scored})
     return {
         "likely_cause": None if passed else diagnosis.likely_cause(),
-        "held_out": movement({event["stage"]: event for event in run.events("evaluated")}),
+        "held_out": held_out if kept is None else f"the model is that of step {kept}; {held_out}",
         "warnings": list(diagnosis.warnings.values()) if passed else [],
     }
 

@@ -47,6 +47,8 @@ class Failures:
     root: Path
     """A copy of the files as they were found."""
     flaky: Sequence[str]
+    unchosen: int
+    """How many other tests fail."""
 
 
 async def find_failures(request: Request, bench: Workbench) -> Failures:
@@ -60,7 +62,7 @@ async def find_failures(request: Request, bench: Workbench) -> Failures:
     chosen = _chosen(request, first)
     failing, passing = (_in_both(first, second, *kind) for kind in (("failed", "error"), PASSES))
     flaky = chosen & (first.failures.keys() | second.failures.keys()) - failing
-    failing &= chosen
+    failing, unchosen = failing & chosen, len(failing - chosen)
     if first.broken and not (failing or flaky or request.tests):
         raise _cannot_start(request, "some tests cannot be loaded", first)
     for place, cause in first.broken.items():
@@ -75,7 +77,7 @@ async def find_failures(request: Request, bench: Workbench) -> Failures:
     plan = task.tests.model_copy(update=lists | limits_after(usual))
     statement = _statement({test: first.failures.get(test, "") for test in sorted(failing)})
     task = task.model_copy(update={"tests": plan, "statement": statement})
-    return Failures(task, root, sorted(flaky))
+    return Failures(task, root, sorted(flaky), unchosen)
 
 
 async def observe(task: Task, bench: Workbench, **job: Any) -> Observation:

@@ -28,7 +28,11 @@ from patchgym.settings import cache_dir
 
 log = logging.getLogger(__name__)
 
-_IMPORTED = ("packaging", "psutil", "pydantic", "uv")  # by the modules that build
+# By the languages, which a build loads whole.
+_IMPORTED = (
+    "packaging", "psutil", "pydantic", "pyflakes", "uv",
+    "tree-sitter", "tree-sitter-go", "tree-sitter-javascript", "tree-sitter-typescript",
+)  # fmt: skip
 _REPORT = "/opt/patchgym/report.json"
 _REFUSED = re.compile(r"(?s)<refused>(.*)</refused>")
 # All images share the first layers. The last leaves no copy of the tree but the working one.

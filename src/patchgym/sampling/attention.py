@@ -86,7 +86,8 @@ class InTriton:
     def __call__(self, query: Tensor, stored: Tensor, scale: float) -> Tensor:
         from patchgym.sampling.cuda_kernel import attend  # imports Triton
 
-        return attend(query.contiguous(), stored, *self._tables, scale, CUDA_ROWS)
+        tiles, blocks, keys = self._tables
+        return attend(query.contiguous(), stored, tiles, blocks, keys, scale, CUDA_ROWS)
 
 
 class InTorch:

@@ -89,7 +89,7 @@ def write_tasks(
             shutil.copyfileobj(body, file)
     for split in sorted(set(splits) - filled):
         log.warning(
-            "the %s split of %s is empty; use more tasks, a larger share or another seed",
+            "the %s split of %s is empty; use more tasks, or a larger share",
             *(split, path.name),
         )
     return len(ids)

@@ -34,6 +34,8 @@ class Adaptive(TaskSampler):
         """The share of draws that go through all tasks in turn, whatever their pass rates."""
         memory: float = Field(0.1, ge=0, lt=1)
         """The weight that a task's pass rate so far keeps beside that of its latest group."""
+        max_groups: int = Field(16, ge=1)
+        """A task is favoured no more once it has had this many groups for each pass over all."""
         evaluation_path: str | None = None
         """An evaluation of the training split, with several samples, gives the first pass rates."""
 
@@ -44,15 +46,17 @@ class Adaptive(TaskSampler):
         self._positions = {task_id: at for at, task_id in enumerate(tasks.ids)}
         # For the draws that find no promising task. They must not use up those that explore.
         self._spare = TaskSampler(None, tasks, derive_seed(seed, "spare"), {})
-        self._promising: tuple[list[str], list[float]] | None = None
+        self._promising: dict[int, tuple[list[str], list[float]]] = {}  # by pass
         if settings.evaluation_path and not state:
-            self._start_from(settings.evaluation_path)
+            self._start_from(settings.evaluation_path, tasks)
 
     def draw(self, place: int) -> Task:
         explored = math.ceil(place * self.settings.explore)
         if math.ceil((place + 1) * self.settings.explore) > explored:
             return super().draw(explored)
-        ids, totals = self._promising = self._promising or self._weigh()
+        if (passes := 1 + explored // len(self.tasks)) not in self._promising:
+            self._promising[passes] = self._weigh(passes * self.settings.max_groups)
+        ids, totals = self._promising[passes]
         if not ids:
             return self._spare.draw(place - explored)
         quantile = (self.seed % 1000 / 1000 + (place - explored) * _GOLDEN) % 1
@@ -69,24 +73,26 @@ class Adaptive(TaskSampler):
         rate = fmean(reward > bar for reward in rewards)
         before, groups = self.state.get(task_id, (rate, 0))
         self.state[task_id] = [rate + self.settings.memory * (before - rate), groups + 1]
-        self._promising = None
+        self._promising.clear()
 
-    def _weigh(self) -> tuple[list[str], list[float]]:
+    def _weigh(self, most_groups: int) -> tuple[list[str], list[float]]:
         """The tasks that are likelier mixed than flat. One that has had many turns gives way."""
         weights = {}
         for task_id, (rate, groups) in sorted(self.state.items()):
-            if (mixed := 1 - rate**_USUAL_GROUP - (1 - rate) ** _USUAL_GROUP) > 0.5:
+            mixed = 1 - rate**_USUAL_GROUP - (1 - rate) ** _USUAL_GROUP
+            if mixed > 0.5 and groups < most_groups:
                 weights[task_id] = mixed / groups
         return list(weights), list(accumulate(weights.values()))
 
-    def _start_from(self, path: str) -> None:
+    def _start_from(self, path: str, tasks: Selection) -> None:
         rewards: dict[str, list[float]] = defaultdict(list)
         for row in latest(RunFolder(path).episodes(outcomes=False)):
-            if row["task_id"] in self._positions and row["reward"] is not None:
+            if row["reward"] is not None:
                 rewards[row["task_id"]].append(row["reward"])
-        for task_id, own in rewards.items():
-            self._note(task_id, own)
-        if not self.state:
+        for task_id in self._positions:
+            self._note(task_id, rewards[task_id])
+        # The entries are the whole file's, so in a mix it is enough that one source has rates.
+        if not any(each.split == "train" and rewards[each.id][1:] for each in tasks.entries):
             raise InputError(
                 f"task_sampler.evaluation_path: {path} has no training task with two graded "
                 "episodes. Make it with `patchgym eval TASKS --split train --samples 8`"

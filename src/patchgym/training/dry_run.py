@@ -100,6 +100,8 @@ def _notes(recipe: Recipe) -> Iterator[str]:
 
 def _data_paths(recipe: Recipe) -> Iterator[str]:
     """Those that cannot be the name of a dataset on the hub."""
+    if evaluation := recipe.task_sampler.options.get("evaluation_path"):
+        yield str(evaluation)
     for own in recipe.parts:
         if own.tasks.path:
             yield own.tasks.path

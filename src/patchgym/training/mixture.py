@@ -1,8 +1,10 @@
 """A run on several sources: one tasks file made of theirs, and draws from each by its weight."""
 
 import heapq
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,8 +12,10 @@ from typing import Any, TypeVar
 from patchgym.errors import InputError
 from patchgym.records import Task
 from patchgym.tasks.selection import Selection
-from patchgym.tasks.store import TaskFile, write_tasks
+from patchgym.tasks.store import Entry, TaskFile, write_tasks
 from patchgym.training.task_sampler import TaskSampler
+
+log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 
@@ -21,8 +25,8 @@ def join_sources(sources: Mapping[str, Selection], path: Path) -> TaskFile:
 
     def marked() -> Iterator[Task]:
         owners: dict[str, str] = {}
-        for name, tasks in sources.items():
-            for task in tasks:
+        for name in sources:
+            for task in _unseen_by_others(name, sources):
                 # A prompt's id is a digest of its text, which two datasets may share.
                 task_id = f"{name}.{task.id}" if task.kind == "prompt" else task.id
                 if owners.setdefault(task_id, name) != name:
@@ -41,6 +45,22 @@ def join_sources(sources: Mapping[str, Selection], path: Path) -> TaskFile:
     }
     write_tasks(path, marked(), {"mix": list(sources), **ancestry})
     return TaskFile(path)
+
+
+def _unseen_by_others(name: str, sources: Mapping[str, Selection]) -> Selection:
+    """Without the training tasks whose prompt or function another source holds out."""
+
+    def subject(entry: Entry | Task) -> str:
+        return entry.id.partition("-")[0] if entry.kind == "prompt" else entry.cluster
+
+    own, others = sources[name], (sources[other] for other in sources.keys() - {name})
+    held_out = {subject(e) for tasks in others for e in tasks.entries if e.split != "train"}
+    leaks = {
+        at for at, e in enumerate(own.entries) if e.split == "train" and subject(e) in held_out
+    }
+    if leaks:
+        log.warning("mix: %s loses %d tasks that another source holds out", name, len(leaks))
+    return replace(own, positions=[at for at in own.positions if at not in leaks])
 
 
 class Mixture:

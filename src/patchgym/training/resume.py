@@ -70,9 +70,10 @@ def record_changes(folder: RunWriter, recipe: Recipe, step: int) -> None:
 def warn_of_idle_changes(folder: RunFolder, recipe: Recipe) -> None:
     if changes := changed_keys(_table(Recipe.stored_in(folder)), _table(recipe)):
         log.warning(
-            "%s: no effect, because %s is finished; raise train.steps or train.epochs to go on",
+            "%s: no effect, because %s is finished; raise %s to go on",
             ", ".join(changes),
             folder.path,
+            "eval.patience" if recipe.eval.patience else "train.steps or train.epochs",
         )
 
 

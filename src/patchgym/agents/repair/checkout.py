@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -28,6 +29,8 @@ MOST_TESTS = 600  # passing ones, which clear lines and are kept from breaking
 _PROBES = 12  # failing ones, which are run first
 _TRACING = 5  # how many times as long tests may take under coverage
 _REMEMBERED = 256
+_NEXT_TEST = re.compile(r"\b(?:it|test|describe)[.(]|\b(?:def test|func Test)")
+_BODY_CHARS = 2000
 
 
 @dataclass(frozen=True)
@@ -103,11 +106,22 @@ async def diagnose(task: Task, sandbox: Sandbox) -> Diagnosis:
     suspects = await asyncio.to_thread(by_tests, sources, language, run, failing) if failing else []
     texts = {test: run.failures.get(test, "") for test in failing}
     if not suspects:
-        words = "\n".join([task.statement, *texts, *texts.values()])
+        bodies = [await _body_of(test, sandbox) for test in failing[:_PROBES]]
+        words = "\n".join([task.statement, *texts, *texts.values(), *bodies])
         suspects = await asyncio.to_thread(by_words, sources, language, words)
     telling = sorted(texts, key=lambda test: ("\n" not in texts[test], len(texts[test]), test))
     passing = [test for test in others if statuses[test] in PASSES]
     return Diagnosis(language, sources, suspects, {test: texts[test] for test in telling}, passing)
+
+
+async def _body_of(test: str, sandbox: Sandbox) -> str:
+    """Roughly: from its name in its file to the next test. It names the code that it calls."""
+    path, _, name = test.partition("::")
+    try:
+        text = (await sandbox.read(path)).decode(errors="replace")
+    except OSError:
+        return ""
+    return _NEXT_TEST.split(text.partition(name.rpartition(" > ")[2] or "\0")[2])[0][:_BODY_CHARS]
 
 
 class Checkout:

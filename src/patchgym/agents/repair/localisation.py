@@ -116,6 +116,8 @@ def by_words(sources: Mapping[str, Source], language: Language, text: str) -> li
     def weighed(place: Suspect, body: list[set[str]]) -> Suspect:
         title = weight(_words(f"{place.source.path} {place.name}"))
         score = (0.1 + 2 * title + weight(set().union(*body))) / len(body) ** 0.15
+        own = _words(place.name.rpartition(".")[2])
+        score *= 1 + _NAMED * len(own & wanted) / (len(own) or 1)
         lines = [3 + weight(words) for words in body]
         return _scaled(place, lines, score * (1 if place.name else _CONSTANT) / max(lines))
 

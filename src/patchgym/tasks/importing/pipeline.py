@@ -209,7 +209,7 @@ class _Reading:
             )
         if self._phantoms:
             log.warning(
-                "%d listed ids are other text of a log and name no test, such as %s; "
+                "%d listed ids are other text of a log and name no test, such as %a; "
                 "they are not required",
                 len(self._phantoms),
                 next(iter(self._phantoms)),

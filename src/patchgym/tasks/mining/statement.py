@@ -76,6 +76,7 @@ def without_fix(text: str, fix: bytes, piece: re.Pattern[str] = _LINE) -> str:
 def _secrets(text: str, fix: bytes) -> set[str]:
     """The lines that the fix adds, and the expressions out of them that the text quotes."""
     lines = [re.sub(r"^return |[,;:{]$", "", line) for line in added_lines(fix)]
+    lines += [line for line in added_lines(fix) if line.startswith("return ") and "(" in line]
     lines += [re.split(r"\s+(?:#|//) ", line)[0] for line in lines]  # without its comment
     packed = {_packed(line) for line in lines if not _is_name(line)}
     quoted = (code for code in re.findall(r"`([^`]+)`", text) if _is_expression(code))

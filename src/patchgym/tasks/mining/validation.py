@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from patchgym.grading.repair import RepairGrader
+from patchgym.languages.python.inside.referee import ENDLESS
 from patchgym.languages.runs import Observation
 from patchgym.records import Submission, Task
 from patchgym.tasks.mining.reasons import Skip
@@ -12,6 +13,9 @@ from patchgym.tasks.suite import limits_after
 from patchgym.tasks.workbench import Workbench
 
 FIRST_RUN_LIMITS = {"cpu_s": 600.0, "timeout_s": 1800.0}
+TEST_CPU_S = (
+    30.0  # or a stretch of history with an endless loop takes the whole limit at each commit
+)
 GRADINGS = 3
 
 
@@ -28,12 +32,15 @@ async def validate(task: Task, files: Sequence[str], bench: Workbench) -> Valida
     """Runs the tests of `files`, or all if those hold none. A test that varies is not required."""
     observe = partial(RepairGrader().observe, fresh=partial(bench.fresh, task))
     task = _planned(task, **FIRST_RUN_LIMITS)
-    after = await observe(task, task.fix, files=files)
+    fixed = partial(observe, task, task.fix, test_cpu_s=TEST_CPU_S)
+    after = await fixed(files=files)
     if files and after.ended == "finished" and not after.statuses and not after.broken:
-        after = await observe(task, task.fix, files=(files := ()))
+        after = await fixed(files=(files := ()))
     passing = _with_status(after, "passed")
     if after.timed_out or not passing:
         return Skip("fails_after", _trouble(after))
+    if endless := [test for test, failure in after.failures.items() if ENDLESS in failure]:
+        return Skip("endless", f"with the fix, {endless[0]} computes for over {TEST_CPU_S:g} s")
 
     task = _planned(task, **limits_after(after))
     first = await observe(task, b"", files=files)
