@@ -4,7 +4,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from patchgym.environments.cache import cached
 from tests.support.vllm_server import vllm_python
 
 __all__ = ["mini_swe_agent_python", "vllm_python"]
@@ -13,6 +12,8 @@ MINI_SWE_AGENT = "mini-swe-agent==2.4.6"
 
 
 def mini_swe_agent_python() -> Path:
+    from patchgym.environments.cache import cached
+
     def install(folder: Path) -> None:
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
         pip = [sys.executable, "-m", "pip", "--python", str(folder / "bin" / "python")]

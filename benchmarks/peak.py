@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 import torch.nn.functional as F
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.side import Bench, now
 from patchgym.models.linear import project
@@ -28,8 +28,8 @@ def share_of_peak(bench: Bench, seconds: float, tokens: int, logits: int, passes
 
     `logits` is how many of the tokens go through the head. An update makes two passes.
     """
-    config = AutoConfig.from_pretrained(bench.model)
-    heads = config.num_attention_heads + config.num_key_value_heads
-    layer = config.hidden_size * (2 * heads * config.head_dim + 3 * config.intermediate_size)
-    body, head = layer * config.num_hidden_layers, config.hidden_size * config.vocab_size
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(bench.model))
+    layers = (each for each in model.base_model.modules() if isinstance(each, torch.nn.Linear))
+    body, head = sum(each.weight.numel() for each in layers), model.lm_head.weight.numel()
     return round(2 * passes * (body * tokens + head * logits) / seconds / matrix_peak(bench), 2)

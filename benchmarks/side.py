@@ -27,6 +27,8 @@ class Bench:
     folder: str
     shrink: int = 1
     """Divides the token counts, so that a test can run the workloads."""
+    installs: bool = True
+    """Whether a missing peer is installed. If not, the others must do."""
 
     def path(self, name: str) -> Path:
         return Path(self.folder, name)

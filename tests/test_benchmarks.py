@@ -5,8 +5,8 @@ import torch
 from support.tiny_models import tiny_model
 
 from benchmarks import subject
-from benchmarks.__main__ import measure
 from benchmarks.compare import BenchError, figures
+from benchmarks.report import measure
 from benchmarks.side import Bench
 from benchmarks.workloads import agent_update
 

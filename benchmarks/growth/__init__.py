@@ -16,6 +16,7 @@ PARTS = (
     "huge",
     "head",
     "tree",
+    "cache",
     "coordinator",
 )
 

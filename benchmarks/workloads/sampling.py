@@ -125,12 +125,14 @@ def measure(bench: Bench) -> dict[str, Any]:
     from benchmarks.compare import figures, require, require_close, run
     from benchmarks.installs import vllm_python
     from benchmarks.peak import share_of_peak
+    from patchgym.sampling.vllm.installing import find_vllm
 
     every = [ids for _, ids in prompts(bench)]
     bench.path("prompts.json").write_text(json.dumps(every))
     mine, peers = run(ours, bench), {"transformers": run(transformers, bench)}
-    if bench.shrink == 1:  # it takes minutes to install and to start
-        peers["vLLM"] = run(vllm, bench, vllm_python())
+    # It takes minutes to install and to start.
+    if bench.shrink == 1 and (python := vllm_python() if bench.installs else find_vllm()):
+        peers["vLLM"] = run(vllm, bench, python)
     sides = [mine, *peers.values()]
     for side in sides:
         lengths = [len(tokens) for tokens, _ in side["samples"]]

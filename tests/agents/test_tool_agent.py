@@ -170,3 +170,12 @@ async def test_what_cannot_be_demonstrated(sandbox):
         assert await demonstration(ToolAgent(), task, sandbox, chat_for(), budgets) == []
     with pytest.raises(InputError, match="turn the warm start off"):
         await demonstration(answer_once, change, sandbox, chat_for(), Budgets())
+
+
+async def test_a_nudge_keeps_earlier_thinking_and_so_the_shared_prefix(sandbox):
+    chat = chat_for("qwen3_5_think")
+    replies = ["I wonder.\n</think>\n\nHm.", "Still.\n</think>\n\nHm.", *script(chat, SUBMIT)]
+    model, _ = scripted_model(chat, replies)
+    await ToolAgent()(TASK, sandbox, model)
+    assert len(model.calls) == 3 and all(extends(*pair) for pair in pairwise(model.calls))
+    assert "I wonder." in chat.decode(model.calls[-1].prompt_ids)

@@ -1,10 +1,7 @@
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from support.launching import train_on_ray
 from support.training import assert_real_update, prompt_recipe, sandbox_recipe, train_metrics
 
 from patchgym import Task
@@ -45,27 +42,6 @@ while os.environ.get("RANK") == "1":
             os._exit(7)
     time.sleep(0.2)
 """
-
-
-def train_on_ray(recipe, *flags):
-    # Nothing but loopback exists in there, and no process outlives it.
-    apart = "bwrap --dev-bind / / --unshare-net --unshare-pid --proc /proc --die-with-parent"
-    variables = {
-        "PYTHONPATH": f"{Path(__file__).parents[1]}:{recipe.parent}",
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which is what keeps Ray on 127.0.0.1
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    command = [sys.executable, "-m", "support.ray_cluster", "train", recipe, "--out", "run"]
-    command += ["--json", *flags]
-    return subprocess.run(
-        [*apart.split(), *command],
-        env=os.environ | variables,
-        cwd=recipe.parent,
-        capture_output=True,
-        text=True,
-        timeout=900,
-    )
 
 
 @pytest.mark.full

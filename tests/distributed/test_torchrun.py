@@ -3,9 +3,9 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from support.launching import torchrun
 from support.toolbox import ALGORITHMS, small_config, train_small
 from support.training import train_metrics
 
@@ -30,16 +30,9 @@ except patchgym.InputError as error:
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_two_ranks_train_as_one_does(model, tmp_path, algorithm):
     (tmp_path / "script.py").write_text(SCRIPT)
-    # The ranks meet through a file, as torchrun's own store would listen on every interface.
-    meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--rdzv-endpoint=meet"]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting]
-    variables = {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-        "PYTHONPATH": str(Path(__file__).parents[1]),
-    }
+    launcher, variables = torchrun(2, tmp_path)
     printed = subprocess.check_output(
-        [*torchrun, "--local-addr=127.0.0.1", "script.py", algorithm, model, "two"],
+        [sys.executable, *launcher, "script.py", algorithm, model, "two"],
         cwd=tmp_path,
         env=os.environ | variables,
         text=True,

@@ -10,7 +10,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 from support.sampling import AdapterWeights, ModelWeights, largest_gap, perturb
 from support.tiny_models import tiny_model, tiny_settings
-from support.vllm_server import vllm_python
+from support.vllm_server import SIZES, vllm_python
 
 from patchgym import plugins
 from patchgym.errors import FaultError, InputError, PatchgymError
@@ -27,7 +27,6 @@ from patchgym.training.teacher import open_teacher
 
 pytestmark = pytest.mark.full
 
-SIZES = {"head_dim": 64, "hidden_size": 64, "intermediate_size": 128}  # that vLLM's kernels take
 REQUESTS = [
     SampleRequest(tuple(range(150)), 20, seed, temperature=temperature, episode=f"episode {seed}")
     for seed, temperature in enumerate([1, 0.6, 0, 1, 1, 1])

@@ -5,28 +5,13 @@ import subprocess
 import sys
 
 import pytest
+from support.launching import torchrun
 from support.training import assert_real_update, prompt_recipe, train_metrics
 from support.vllm_server import vllm_python
 
 from patchgym.runs.folder import RunFolder
 
 pytestmark = pytest.mark.full
-
-
-def torchrun(ranks, folder):
-    """The ranks meet through a file, as torchrun's own store would listen on every interface."""
-    meeting = [
-        "--rdzv-backend=c10d",
-        "--rdzv-conf=store_type=file",
-        f"--rdzv-endpoint={folder}/meet",
-    ]
-    return [
-        "-m",
-        "torch.distributed.run",
-        f"--nproc-per-node={ranks}",
-        "--local-addr=127.0.0.1",
-        *meeting,
-    ]
 
 
 @pytest.mark.parametrize(
@@ -46,10 +31,10 @@ def test_three_steps_of_smollm2(tmp_path, lora, ranks, learning_rate):
         prompt_recipe(tmp_path, "HuggingFaceTB/SmolLM2-135M-Instruct", changes),
         tmp_path / "run",
     )
-    launcher = torchrun(ranks, tmp_path) if ranks > 1 else []
+    launcher, variables = torchrun(ranks, tmp_path) if ranks > 1 else ([], {})
     subprocess.run(
         [sys.executable, *launcher, "-m", "patchgym", "train", recipe, "--out", run],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
+        env=os.environ | variables,
         check=True,
         timeout=3600,
     )
