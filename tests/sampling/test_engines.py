@@ -39,3 +39,21 @@ def test_calls_that_come_and_go_keep_the_cache_right_and_bounded(tmp_path, famil
     assert len(over) > 80 and worker.counters.requested > worker.counters.computed > 4 * 48
     samples = [Sample(tuple(d.tokens), tuple(d.logprobs), d.finish, 0) for d in over]
     assert largest_gap(load_text_model(model), [d.request for d in over], samples) < 1e-4
+
+
+@pytest.mark.parametrize("temperature", [0, 0.3, 1])
+def test_guessing_saves_passes_and_changes_no_sample(tmp_path, temperature):
+    model = tiny_settings(tiny_model(tmp_path, vocab_size=3, eos_token_id=None))
+    requests = [SampleRequest((0, 1, 2, 2) * 3, 40, seed, (), temperature) for seed in (1, 2)]
+
+    def sampled(speculative_tokens):
+        worker, passes = Worker(EmbeddedSettings(speculative_tokens=speculative_tokens), model), 0
+        drafts = list(map(worker.draft, requests[: 1 + bool(temperature)]))
+        while running := [draft for draft in drafts if not draft.is_over]:
+            worker.step(running)
+            passes += 1
+        return [d.tokens for d in drafts], [p for d in drafts for p in d.logprobs], passes
+
+    (tokens, logprobs, passes), plain = sampled(8), sampled(0)
+    assert tokens == plain[0] and logprobs == pytest.approx(plain[1], abs=1e-5)
+    assert passes < plain[2] == 40

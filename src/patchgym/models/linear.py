@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+_IS_INTEL = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 def _use_onednn(weight: Tensor) -> bool:
-    """torch sends bfloat16 there by itself, but float32 to a slower BLAS."""
-    return HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32
+    """torch sends bfloat16 there by itself, but float32 to MKL, which is faster only on Intel."""
+    return HAS_ONEDNN and not _IS_INTEL and weight.is_cpu and weight.dtype == torch.float32
 
 
 def project(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -22,6 +23,13 @@ def project(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is not None and bias.ndim == 2:
         return torch.ops.mkldnn._linear_pointwise.binary(rows, bias, weight, None, "add")
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+
+def add_product(total: Tensor | None, rows: Tensor, weight: Tensor) -> Tensor:
+    """`total + rows @ weight.T`. It may overwrite `total`."""
+    if total is None or _use_onednn(weight):
+        return project(rows, weight, total)
+    return total.addmm_(rows, weight.T)
 
 
 class _Project(torch.autograd.Function):

@@ -15,6 +15,7 @@ from patchgym.models.attention import tree_attention
 from patchgym.models.delta_net import tree_delta_net
 from patchgym.models.families import Family
 from patchgym.models.forest import Forest
+from patchgym.models.fused import fuse
 from patchgym.models.linear import Linear
 from patchgym.models.logprobs import token_entropy, token_logprobs
 from patchgym.models.lora import Adapter, linear_layers
@@ -118,8 +119,8 @@ class Policy(nn.Module):
         for layer, kind in zip(self.layers, self.family.layer_kinds(self.lm.config), strict=True):
             if kind == "delta_net":
                 layer.linear_attn.forward = partial(tree_delta_net, layer.linear_attn)
-            if self.adapter and hasattr(layer.mlp, "gate_proj"):
-                layer.mlp.forward = partial(_lean_mlp, layer.mlp)
+        if self.adapter:
+            fuse(self.lm)
         last = self.layers[-1].mlp
         last.forward = partial(self._only_where_read, last.forward)
 
@@ -159,13 +160,3 @@ class Policy(nn.Module):
         with self.lm.get_output_embeddings().register_forward_pre_hook(pick):
             logits = self.lm(input_ids=tokens, use_cache=False).logits[0]
         return picked[0], logits
-
-
-def _lean_mlp(mlp: Any, hidden: Tensor) -> Tensor:
-    """Keeps two of its four wide tensors, which saves a third of the activations. Recomputation
-    stops short of the frozen matrix product, so it costs next to nothing."""
-
-    def down(gate: Tensor, up: Tensor) -> Tensor:
-        return mlp.down_proj(mlp.act_fn(gate) * up)
-
-    return checkpoint(down, mlp.gate_proj(hidden), mlp.up_proj(hidden), use_reentrant=False)

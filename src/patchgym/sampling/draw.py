@@ -4,6 +4,7 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from patchgym.errors import FaultError, PatchgymError
 from patchgym.records import Finish, SampleRequest
+from patchgym.sampling.lookup import PromptLookup
 
 _SCORED_ROWS = 256  # of logits at a time
 
@@ -23,7 +25,9 @@ class Draft:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.error: PatchgymError | None = None
-        self.random = random.Random(request.seed)  # one number a token, whatever the batch
+        self._random = random.Random(request.seed)
+        self._quantiles: list[float] = []  # one for each position, whatever the batch
+        self._lookup: PromptLookup | None = None
 
     @property
     def finish(self) -> Finish | None:
@@ -37,14 +41,42 @@ class Draft:
     def is_over(self) -> bool:
         return bool(self.error or self.finish)
 
+    def quantiles(self, count: int) -> list[float]:
+        """Of the next positions."""
+        while len(self._quantiles) < len(self.tokens) + count:
+            self._quantiles.append(self._random.random())
+        return self._quantiles[len(self.tokens) :][:count]
 
-def draw(drafts: Sequence[Draft], rows: Sequence[int], logits: Tensor) -> None:
-    """Add a token to each draft, from its row of `logits` [rows, vocabulary]."""
-    alike: dict[tuple[float, float], list[tuple[Draft, int]]] = defaultdict(list)
-    for draft, row in zip(drafts, rows, strict=True):
-        alike[draft.request.temperature, draft.request.top_p].append((draft, row))
+    def guess(self, most: int, batch: int) -> tuple[int, ...]:
+        self._lookup = self._lookup or PromptLookup(self.request.prompt_ids)
+        left = self.request.max_tokens - len(self.tokens) - 1
+        return self._lookup.guess(self.tokens, min(most, left), batch)
+
+    def extend(self, drawn: Sequence[tuple[int, float]], guess: Sequence[int]) -> None:
+        for (token, logprob), guessed in zip(drawn, [*guess, None], strict=True):
+            if not math.isfinite(logprob):
+                self.error = FaultError("sampler", "the model's logits are not finite")
+                return
+            self.tokens.append(token)
+            self.logprobs.append(logprob)
+            if token != guessed or self.finish:
+                return
+
+
+def draw(
+    drafts: Sequence[Draft], rows: Sequence[int], logits: Tensor, guesses: Sequence[Sequence[int]]
+) -> None:
+    """Add a token to each draft, from its row of `logits` [rows, vocabulary].
+
+    The rows after it follow its guessed tokens, and give more for as long as those were right.
+    A token depends on its position's quantile alone, so guesses change no sample.
+    """
+    alike: dict[tuple[float, float], list[tuple[Draft, int, Sequence[int]]]] = defaultdict(list)
+    for member in zip(drafts, rows, guesses, strict=True):
+        alike[member[0].request.temperature, member[0].request.top_p].append(member)
     for (temperature, top_p), members in alike.items():
-        used, own = torch.tensor([row for _, row in members]).unique(return_inverse=True)
+        wanted = [row + ahead for _, row, guess in members for ahead in range(1 + len(guess))]
+        used, own = torch.tensor(wanted).unique(return_inverse=True)
         scores = (logits if len(used) == len(logits) else logits[used]).float()
         if temperature not in (0, 1):
             scores = scores / temperature
@@ -52,16 +84,13 @@ def draw(drafts: Sequence[Draft], rows: Sequence[int], logits: Tensor) -> None:
             scores = _nucleus(scores, top_p)
         logprobs, own = scores.log_softmax(-1), own.to(logits.device)
         if temperature:
-            tokens = _invert(logprobs, own, [draft.random.random() for draft, _ in members])
+            quantiles = [q for draft, _, guess in members for q in draft.quantiles(1 + len(guess))]
+            tokens = _invert(logprobs, own, quantiles)
         else:
             tokens = logprobs.argmax(-1)[own]
-        chosen = zip(members, tokens.tolist(), logprobs[own, tokens].tolist(), strict=True)
-        for (draft, _), token, logprob in chosen:
-            if math.isfinite(logprob):
-                draft.tokens.append(token)
-                draft.logprobs.append(logprob)
-            else:
-                draft.error = FaultError("sampler", "the model's logits are not finite")
+        chosen = zip(tokens.tolist(), logprobs[own, tokens].tolist(), strict=True)
+        for draft, _, guess in members:
+            draft.extend(list(islice(chosen, 1 + len(guess))), guess)
 
 
 def score(

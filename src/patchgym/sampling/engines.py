@@ -23,7 +23,7 @@ class Counters:
     requested: int = 0
     """Tokens that would go through the model if every call ran alone."""
     computed: int = 0
-    """Tokens that did."""
+    """Tokens that did, less wrong guesses."""
 
     @property
     def reused(self) -> int:
@@ -48,12 +48,14 @@ class TreeEngine:
         """Compute a chunk of what is pending. Once nothing is, draw a token for every call."""
         self.running = {draft: self.running[draft] for draft in drafts if draft in self.running}
         self._admit([draft for draft in drafts if draft not in self.running])
-        if pending := self._pending():
+        pending = self._pending()
+        guesses = self._guess(pending)
+        if pending:
             self._compute(self._chunk(pending))
         if not any(node.pending for node in pending):
             self._score()
             if self.running:
-                self._draw()
+                self._draw(guesses)
 
     def _admit(self, waiting: Sequence[Draft]) -> None:
         """In order, while the cache has room for all that the running calls may come to need."""
@@ -92,6 +94,20 @@ class TreeEngine:
         for node in nodes:
             node.used = self._clock
         return [node for node in nodes if node.pending]
+
+    def _guess(self, pending: Sequence[Node]) -> dict[Node, tuple[int, ...]]:
+        """Speculative decoding: lengthen the tips that one call has to itself, until `_draw`."""
+        room = self._limits.chunk_tokens - sum(node.pending for node in pending)
+        if self._states or len(pending) > self._limits.max_calls:  # a state cannot be taken back
+            return {}
+        guesses, sharers = {}, Counter(self.running.values())
+        for draft, tip in self.running.items():
+            if draft.tokens and tip.pending and sharers[tip] == 1 and not tip.children:
+                most = min(room, self._limits.speculative_tokens)
+                if guess := draft.guess(most, len(self.running)):
+                    guesses[tip], room = guess, room - len(guess)
+                    tip.tokens += guess
+        return guesses
 
     def _chunk(self, pending: Sequence[Node]) -> list[Span]:
         """In depth-first order, which attention relies on."""
@@ -132,10 +148,22 @@ class TreeEngine:
                 slots.append(path[end - draft.request.scored : end].tolist())
             score(drafts, slots, self._hidden, self._model.lm_head)
 
-    def _draw(self) -> None:
-        rows = {tip: row for row, tip in enumerate(dict.fromkeys(self.running.values()))}
-        logits = self._model.lm_head(self._hidden[[int(tip.slots[-1]) for tip in rows]])
-        draw(list(self.running), [rows[tip] for tip in self.running.values()], logits)
+    def _draw(self, guesses: dict[Node, tuple[int, ...]]) -> None:
+        rows, slots = {}, list[int]()
+        for tip in dict.fromkeys(self.running.values()):
+            rows[tip] = len(slots)
+            slots += tip.slots[-1 - len(guesses.get(tip, ())) :].tolist()
+        logits = self._model.lm_head(self._hidden[slots])
+        before = {draft: len(draft.tokens) for draft, tip in self.running.items() if tip in guesses}
+        tips = self.running.values()
+        draw(
+            list(self.running), [rows[t] for t in tips], logits, [guesses.get(t, ()) for t in tips]
+        )
+        for draft, length in before.items():
+            tip, right = self.running[draft], max(0, len(draft.tokens) - length - 1)
+            self._tree.shorten(tip, len(tip.tokens) - len(guesses[tip]) + right)
+            self._counters.requested += right
+            self._counters.computed -= len(guesses[tip]) - right
         going = {draft: tip for draft, tip in self.running.items() if not draft.is_over}
         self._counters.requested += len(going)
         branches: dict[tuple[Node, int], list[Draft]] = defaultdict(list)
@@ -176,7 +204,7 @@ class PlainEngine:
                 logits, cache = copy.deepcopy(prompts[prompt])
             self._counters.requested += 1 if draft in caches else len(prompt)
             self.running[draft] = cache
-            draw([draft], [0], logits)
+            draw([draft], [0], logits, [()])
 
     def _admitted(self, drafts: Sequence[Draft]) -> list[Draft]:
         admitted: list[Draft] = []

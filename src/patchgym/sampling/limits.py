@@ -17,6 +17,7 @@ class Limits(NamedTuple):
     cache_tokens: int
     max_calls: int
     chunk_tokens: int
+    speculative_tokens: int
 
 
 def limits_for(settings: EmbeddedSettings, model: Any, kinds: Sequence[LayerKind]) -> Limits:
@@ -30,7 +31,7 @@ def limits_for(settings: EmbeddedSettings, model: Any, kinds: Sequence[LayerKind
             room -= (2 * settings.max_calls + 1) * delta_nets * _state_bytes(config, size)
         token = (config.hidden_size + kinds.count("attention") * 2 * _key_width(config)) * size
         tokens = min(max(room // token, settings.chunk_tokens), _MOST_TOKENS)
-    return Limits(tokens, settings.max_calls, settings.chunk_tokens)
+    return Limits(tokens, settings.max_calls, settings.chunk_tokens, settings.speculative_tokens)
 
 
 def _key_width(config: Any) -> int:

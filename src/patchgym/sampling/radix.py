@@ -95,6 +95,12 @@ class RadixTree:
                 taken = self._take(int(before[-1]) + 1 if len(before) else 0, count, headroom)
                 node.slots, count = np.concatenate([node.slots, taken]), count - len(taken)
 
+    def shorten(self, leaf: Node, length: int) -> None:
+        """Give back the slots of its later tokens."""
+        for run in _runs(leaf.slots[length:])[::-1]:
+            self._gaps[int(run[0])] = self._gaps.pop(int(run[-1]) + 1, int(run[-1]) + 1)
+        leaf.tokens, leaf.slots, leaf.done = leaf.tokens[:length], leaf.slots[:length], length
+
     def _take(self, start: int, count: int, headroom: int) -> NDArray[np.int64]:
         """Up to `count` adjacent slots: from `start` if that is free, else of the widest gap."""
         if (stop := self._gaps.pop(start, None)) is None:
@@ -122,9 +128,12 @@ class RadixTree:
             count -= len(node.slots)
             if not parent.children and parent.parent:
                 heapq.heappush(leaves, (parent.used, order[parent], parent))
-        slots = np.sort(np.concatenate(freed))
-        runs = np.split(slots, np.flatnonzero(np.diff(slots) > 1) + 1)
+        runs = _runs(np.sort(np.concatenate(freed)))
         self._gaps = {int(run[0]): int(run[-1]) + 1 for run in runs}
+
+
+def _runs(slots: NDArray[np.int64]) -> list[NDArray[np.int64]]:
+    return np.split(slots, np.flatnonzero(np.diff(slots) != 1) + 1) if len(slots) else []
 
 
 def _split(parent: Node, lower: Node, length: int) -> Node:

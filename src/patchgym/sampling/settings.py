@@ -24,3 +24,5 @@ class EmbeddedSettings(Settings):
     """Calls that are sampled at once. Others wait their turn."""
     chunk_tokens: int = Field(1024, ge=1)
     """Tokens in one forward pass, which bounds the memory that long prompts need."""
+    speculative_tokens: int = Field(8, ge=0)
+    """The most tokens that are guessed from a call's prompt, and checked in one pass."""

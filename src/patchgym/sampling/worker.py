@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from patchgym.errors import FaultError, describe
 from patchgym.models.families import family_of
+from patchgym.models.fused import fuse
 from patchgym.models.loading import load_text_model
 from patchgym.models.settings import ModelSettings
 from patchgym.protocols import Weights
@@ -46,6 +47,7 @@ class Worker:
             logger.warning("%s models are sampled a call at a time, which is slow", kind)
             return
         model.set_attn_implementation(attention.IMPLEMENTATION)
+        fuse(model)
         for layer, kind in zip(model.base_model.layers, kinds, strict=True):
             if kind == "delta_net":
                 delta_net.follow_plans(layer.linear_attn)
