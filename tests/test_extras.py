@@ -1,4 +1,4 @@
-"""Each extra can be installed, alone and with all the others. Nothing is downloaded but metadata."""
+"""Each extra can be installed, alone and with all the others. Only metadata is fetched."""
 
 import subprocess
 import tomllib

@@ -25,7 +25,7 @@ CASES = {
     "embedded on two nodes, episode workers, async": {
         "cluster": {"nodes": 2, "episode_workers": 1}, "sampler": {"name": "embedded"}, **ASYNC,
     },
-    "vllm under torchrun, async": ASYNC,
+    "vllm under torchrun, async": {"sampler.colocated": False, **ASYNC},
 }  # fmt: skip
 
 

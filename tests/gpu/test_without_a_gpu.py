@@ -1,4 +1,4 @@
-"""The CUDA branches on a stand-in for the device: right values, on the right side, and few waits."""
+"""The CUDA branches on a stand-in for the device: right values, on one device, and few waits."""
 
 import random
 from concurrent.futures import ProcessPoolExecutor

@@ -75,7 +75,9 @@ def wrecking(task, name):
 async def play(sandboxes, tasks, agent=repairs_or_wrecks, **settings):
     """One episode of each task."""
     chat = Chat(tiny_tokenizer())
-    rollout = RolloutSettings(**{"concurrency": 4, "backoff_s": 0.01} | settings)
+    rollout = RolloutSettings(
+        **{"concurrency": 4, "backoff_s": 0.01, "cache_grades": False} | settings
+    )
     jobs = [group_jobs(task, f"g{at}", 1, 0)[0] for at, task in enumerate(tasks)]
     actor = SamplerActor(ScriptedSampler(chat, lambda _: "ok"), chat, SamplingSettings())
     return await Runner(Workbench(sandboxes), agent, rollout, Budgets()).run(jobs, actor)

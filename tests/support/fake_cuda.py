@@ -2,8 +2,8 @@
 
 Unlike torch's own fake tensors, these have values: each says that it is on `cuda:0`, and computes
 on the CPU. (To torch's core it is a meta tensor, as a build without CUDA has no autograd for
-CUDA tensors.) As a real device does, the stand-in refuses to mix its tensors with the host's, and it
-notes each time that the host would have to wait. It runs no CUDA kernel.
+CUDA tensors.) As a real device does, it refuses to mix its tensors with the host's, and it notes
+each time that the host would have to wait. It runs no CUDA kernel.
 
 It changes torch for good, so use it in a process of its own.
 """

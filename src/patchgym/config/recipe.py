@@ -26,6 +26,7 @@ from patchgym.rollout.setup import AgentChoice, EpisodeSettings, SamplerChoice, 
 from patchgym.runs.folder import RunFolder
 from patchgym.runs.sinks import LoggingSettings
 from patchgym.sampling.choosing import chosen_sampler
+from patchgym.sampling.vllm.settings import without_learner
 from patchgym.settings import Settings, plain_key, suggest
 from patchgym.tasks.selection import Selection
 from patchgym.tasks.store import TaskFile
@@ -396,12 +397,13 @@ class Recipe(EpisodeSettings):
             )
         if self.model.family:
             plugins.find("family", self.model.family)
-        sampler = plugins.settings_of("sampler", self.sampler)
+        apart = without_learner(self.sampler) if self.cluster.sampler_nodes else self.sampler
+        sampler = plugins.settings_of("sampler", apart)
         if self.train.max_staleness and getattr(sampler, "sleeps", False):
             raise InputError(
                 "train.max_staleness: a colocated sampler sleeps during each update, so no episode "
-                "could go on. Give it devices of its own with sampler.devices or sampler.urls; "
-                "on cluster.sampler_nodes, set sampler.colocated = false"
+                "could go on. Give it devices of its own with sampler.devices, sampler.urls or "
+                "cluster.sampler_nodes"
             )
 
 

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import ndtri, stdtrit
 
+_normal = NormalDist().inv_cdf
 _TAIL = 0.025  # on each side of a 95% interval
 _POWER = 0.8
 _SMALLEST_EFFECT = 0.01
@@ -44,7 +45,7 @@ def rate(scores: Sequence[float], clusters: ArrayLike, episodes: int) -> Estimat
     residuals, freedom = _residuals(values, members, np.zeros_like(members))
     variance = float((residuals**2).sum())
     size = min(mean * (1 - mean) / variance, episodes) if variance > 1e-12 else count
-    z = float(stdtrit(freedom, 1 - _TAIL) if variance > 1e-12 else ndtri(1 - _TAIL))
+    z = _student(freedom) if variance > 1e-12 else _normal(1 - _TAIL)
     centre = (mean * size + z**2 / 2) / (size + z**2)
     half = z * math.sqrt(size * mean * (1 - mean) + z**2 / 4) / (size + z**2)
     return Estimate(mean, max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half)))
@@ -55,7 +56,7 @@ def paired(differences: ArrayLike, clusters: ArrayLike, strata: ArrayLike) -> Di
     values, members = np.asarray(differences, float), _numbered(clusters)
     effect, count = float(values.mean()), int(members.max()) + 1
     residuals, freedom = _residuals(values, members, _numbered(strata))
-    variance, t = float((residuals**2).sum()), float(stdtrit(freedom, 1 - _TAIL))
+    variance, t = float((residuals**2).sum()), _student(freedom)
     # Where a few clusters lose much, a sample with too few of them looks both good and certain.
     # So each end allows for one more cluster that loses, or wins, everything; and Johnson's
     # correction for skew widens the end on that side.
@@ -65,7 +66,7 @@ def paired(differences: ArrayLike, clusters: ArrayLike, strata: ArrayLike) -> Di
 
     # With g times the tasks, the two variances shrink by g and by g squared.
     size = max(abs(effect), _SMALLEST_EFFECT)
-    allowed = (size / float(ndtri(1 - _TAIL) + ndtri(_POWER))) ** 2
+    allowed = (size / (_normal(1 - _TAIL) + _normal(_POWER))) ** 2
     growth = (variance + math.sqrt(variance**2 + 4 * allowed * ((1 + size) / count) ** 2)) / 2
     needed = _round_up(len(values) * max(growth / allowed, _LEAST_GROWTH))
     return Difference(effect, max(-1.0, low), min(1.0, high), needed)
@@ -101,3 +102,9 @@ def _round_up(number: float) -> int:
     """To two digits, as more would claim too much."""
     unit = 10 ** max(0, int(math.log10(number)) - 1)
     return math.ceil(number / unit) * unit
+
+
+def _student(freedom: float) -> float:
+    from scipy.special import stdtrit  # only here, so that training needs no SciPy to start
+
+    return float(stdtrit(freedom, 1 - _TAIL))
