@@ -6,17 +6,15 @@ from pathlib import Path
 
 from tests.support.vllm_server import vllm_python
 
-__all__ = ["mini_swe_agent_python", "vllm_python"]
-
-MINI_SWE_AGENT = "mini-swe-agent==2.4.6"
+__all__ = ["python_with", "vllm_python"]
 
 
-def mini_swe_agent_python() -> Path:
+def python_with(requirement: str) -> Path:
     from patchgym.environments.cache import cached
 
     def install(folder: Path) -> None:
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
         pip = [sys.executable, "-m", "pip", "--python", str(folder / "bin" / "python")]
-        subprocess.run([*pip, "install", "--quiet", "--no-compile", MINI_SWE_AGENT], check=True)
+        subprocess.run([*pip, "install", "--quiet", requirement], check=True)
 
-    return cached("benchmarks", MINI_SWE_AGENT.replace("==", "-"), install) / "bin" / "python"
+    return cached("benchmarks", requirement.replace("==", "-"), install) / "bin" / "python"

@@ -10,6 +10,7 @@ PARTS = (
     "rows",
     "evidence",
     "episodes",
+    "files",
     "calls",
     "steps",
     "folder",

@@ -127,10 +127,13 @@ def mini_swe_agent(bench: Bench) -> Result:
 
 def measure(bench: Bench) -> dict[str, Any]:
     from benchmarks.compare import figures, require, run
-    from benchmarks.installs import mini_swe_agent_python
+    from benchmarks.installs import python_with
 
     asyncio.run(_prepare(bench))
-    mine, theirs = run(ours, bench), run(mini_swe_agent, bench, mini_swe_agent_python())
+    mine, theirs = (
+        run(ours, bench),
+        run(mini_swe_agent, bench, python_with("mini-swe-agent==2.4.6")),
+    )
     for episode in mine["played"] + theirs["played"]:
         require(episode["resolved"], "the right fix did not pass the task's tests")
         require(episode["outputs"] == mine["played"][0]["outputs"], "the commands' outputs differ")

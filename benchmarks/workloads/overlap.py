@@ -4,16 +4,15 @@ Both sides train the same tiny model on the same groups, in real sandboxes, with
 latencies and the same number of episodes at once. The recipes differ only in `train.max_staleness`.
 """
 
-import json
 import math
 import random
-import tempfile
 from collections import Counter
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from benchmarks.compare import BenchError
+from benchmarks.compare import BenchError, require
+from benchmarks.side import Bench
 from patchgym import Model, Sandbox, Task, train_recipe
 from patchgym.config.recipe import Recipe
 from patchgym.evaluation.gate import gate_run
@@ -23,10 +22,11 @@ from patchgym.runs.folder import RunFolder
 from patchgym.tasks.store import write_tasks
 from tests.support.tiny_models import tiny_model
 
-STEPS, BATCH_SIZE, GROUP_SIZE = 12, 2, 8
+STEPS, BATCH_SIZE, GROUP_SIZE = 24, 2, 8
+GOAL, SEEDS = 0.8, 3
 MAX_STALENESS = 2
 TOOL_CALLS, MEDIAN_S, SIGMA = 2, 0.3, 1.0
-_REWARD_STEPS = 3  # at each end of a run
+_REWARD_STEPS = 3  # whose mean must reach the goal
 
 
 class SlowTools:
@@ -62,8 +62,9 @@ class Letters:
         return Grade(reward=fmean(c.isascii() and c.isalpha() for c in text), reason="scored")
 
 
-def _train(folder: Path, max_staleness: int) -> dict[str, Any]:
+def _train(folder: Path, max_staleness: int, seed: int) -> dict[str, Any]:
     table = {
+        "seed": seed,
         "model": {
             "name": str(folder / "model"),
             "device": "cpu",
@@ -86,57 +87,40 @@ def _train(folder: Path, max_staleness: int) -> dict[str, Any]:
         "optimizer": {"learning_rate": 2e-2},
         "logging": {"tensorboard": False},
     }
-    out = folder / f"staleness-{max_staleness}"
+    out = folder / f"staleness-{max_staleness}-seed-{seed}"
     train_recipe(Recipe.check(table, __file__), out)
     if failed := [check for check in gate_run(out) if not check.passed]:
         raise BenchError(f"at max_staleness {max_staleness} the run fails its gate: {failed[0]}")
     run = RunFolder(out)
     rows = [row["values"] for row in run.metric_rows()]
+    rewards, steps = [row["reward"] for row in rows], run.events("step")
+    lasts = range(_REWARD_STEPS, STEPS + 1)
+    reached = next((n for n in lasts if fmean(rewards[n - _REWARD_STEPS : n]) >= GOAL), None)
+    if reached is None:
+        raise BenchError(
+            f"at max_staleness {max_staleness} the reward stays below {GOAL}: {rewards}"
+        )
     began = run.events("started")[0]["time"]
     return {
-        "seconds": run.events("finished")[0]["time"] - began,
-        "step_ends": [step["time"] - began for step in run.events("step")],
-        "rewards": [row["reward"] for row in rows],
-        "staleness": fmean(row.get("staleness", 0) for row in rows),
-        "groups": [
-            (group["task_id"], sum(reward is not None for reward in group["rewards"]))
-            for step in run.events("step")
-            for group in step["groups"]
-        ],
+        "seconds": steps[reached - 1]["time"] - began,
+        "steps": reached,
+        "seconds_a_step": (steps[-1]["time"] - began) / STEPS,
+        "tasks": [group["task_id"] for step in steps for group in step["groups"]],
     }
 
 
-def measure() -> dict[str, Any]:
-    """Seconds run from a loaded model to the saved one. Rewards are of the first and last steps."""
-    with tempfile.TemporaryDirectory(prefix="patchgym-overlap-") as scratch:
-        folder = Path(scratch)
-        tiny_model(folder / "model")
-        tasks = [Task(id=f"task-{number}") for number in range(STEPS * BATCH_SIZE)]
-        write_tasks(folder / "tasks.jsonl", tasks)
-        ours = _train(folder, MAX_STALENESS)  # first, so that it pays for any warming up
-        peer = _train(folder, 0)
-    if ours["groups"] != peer["groups"]:
-        raise BenchError("the two loops did not train on the same groups; look for faults above")
-    peer_steps = max(1, sum(end <= ours["seconds"] for end in peer["step_ends"]))
-    figures = {
-        "speedup": peer["seconds"] / ours["seconds"],
-        "seconds": ours["seconds"],
-        "peer_seconds": peer["seconds"],
-        "reward_before": fmean(ours["rewards"][:_REWARD_STEPS]),
-        "reward_after": fmean(ours["rewards"][-_REWARD_STEPS:]),
-        "peer_reward_before": fmean(peer["rewards"][:_REWARD_STEPS]),
-        "peer_reward_after": fmean(peer["rewards"][-_REWARD_STEPS:]),
-        # A stale step teaches less, so the speed-up alone would flatter us.
-        "peer_reward_in_our_seconds": fmean(peer["rewards"][:peer_steps][-_REWARD_STEPS:]),
-        "mean_staleness": ours["staleness"],
+def measure(bench: Bench) -> dict[str, Any]:
+    """The time from a loaded model until the reward reaches the goal, as a mean over the seeds."""
+    folder = bench.path("overlap")
+    tiny_model(folder / "model")
+    tasks = [Task(id=f"task-{number}") for number in range(STEPS * BATCH_SIZE)]
+    write_tasks(folder / "tasks.jsonl", tasks)
+    # Ours first, so that it pays for any warming up.
+    ours, peer = ([_train(folder, n, seed) for seed in range(SEEDS)] for n in (MAX_STALENESS, 0))
+    require([r["tasks"] for r in ours] == [r["tasks"] for r in peer], "they drew other tasks")
+    sides = {
+        name: {key: [round(run[key], 2) for run in runs] for key in runs[0] if key != "tasks"}
+        for name, runs in (("patchgym", ours), ("synchronous loop", peer))
     }
-    return {name: round(value, 3) for name, value in figures.items()} | {
-        "peer": "synchronous loop",
-        "groups": len(ours["groups"]),
-        "max_staleness": MAX_STALENESS,
-        "tool_latency": f"log-normal, median {MEDIAN_S} s, sigma {SIGMA}",
-    }
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure()))
+    speedup = fmean(run["seconds"] for run in peer) / fmean(run["seconds"] for run in ours)
+    return {"speedup": round(speedup, 2), "peer": "synchronous loop", "goal": GOAL, "sides": sides}

@@ -63,7 +63,9 @@ async def test_no_fault_becomes_a_reward(tmp_path, episodes, share, retries):
         tasks = await sample_tasks(tmp_path)
         await bench.prepare(tasks[0])
         provider.start, provider.release = start_doomed, release_timed
-        settings = RolloutSettings(concurrency=4, retries=retries, backoff_s=0.01)
+        settings = RolloutSettings(
+            concurrency=4, retries=retries, backoff_s=0.01, cache_grades=False
+        )
         batch = [group_jobs(tasks[n % 4], f"g{n}", 4, 0) for n in range(episodes // 4)]
         outcomes = await Runner(bench, agent, settings, Budgets()).run(
             [job for jobs in batch for job in jobs],

@@ -20,8 +20,8 @@ BESIDE = TESTS.replace("shop.prices", "prices")
 async def suite_of(folder, *leave_out):
     environment = Environment(source=str(folder), rules=2)
     clean = Task(id="t", repo="shop", environment=environment, tests=TestPlan(leave_out=leave_out))
-    async with open_bench() as bench:
-        return await Suite.of(clean, clean_tree(str(folder)).path, bench)
+    async with open_bench() as bench, Suite.of(clean, clean_tree(str(folder)).path, bench) as suite:
+        return suite
 
 
 async def test_source_beside_its_tests_can_take_a_bug_and_their_helpers_cannot(tmp_path):

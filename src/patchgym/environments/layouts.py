@@ -109,9 +109,9 @@ def clear_copies(task: Task, *, bytecode: bool) -> str:
     """Runs once the tree is in place, also for grading: a patch can look for the fix too."""
     fixed = touched_paths(parse_patch(task.fix))
     tops = {found[0] for path in fixed if (found := re.match(r"((src|lib)/)?\w+(\.py)?", path))}
-    script = ""
-    if tops and not task.environment.source:  # our own environments install no copy
-        script = _LINK_COPIES.format(tops=join(sorted(tops)))
+    if task.environment.source:  # our own install no copy, and their trees have no history
+        return _DROP_BUILDS
+    script = _LINK_COPIES.format(tops=join(sorted(tops))) if tops else ""
     return script + _DROP_BUILDS + (_DROP_BYTECODE if bytecode else "") + _DROP_HISTORY
 
 

@@ -3,8 +3,9 @@
 import io
 import re
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from posixpath import basename, dirname, splitext
 
 from patchgym.languages.python.paths import HARNESS, TEST_FILE, TEST_FOLDER
@@ -70,7 +71,8 @@ class SourcePaths:
         self._files, self._links, self._plan = set(files), set(links), plan
         self._language = language_of(task)
         self._is_python = self._language is language_named("python")
-        self._folders = {folder for path in files for folder in folders_of(path)}
+        innermost = {path.rpartition("/")[0] + "/" for path in files}
+        self._folders = {folder for path in innermost for folder in folders_of(path)}
         self._fixed = touched_paths(parse_patch(task.fix))
         self._named_tests = (
             files_of((*plan.fail_to_pass, *plan.pass_to_pass)) - doctest_modules(task)
@@ -120,6 +122,24 @@ class SourcePaths:
             return False
         is_code = splitext(path)[1] in _CODE or self._language.is_code(path)
         return self._plan.runner == "script" or is_code or self._in_package(path)
+
+    def sources(self) -> set[str]:
+        return self._files_that(self.is_source)
+
+    def tests(self) -> set[str]:
+        return self._files_that(self.is_test)
+
+    def _files_that(self, holds: Callable[[str], bool]) -> set[str]:
+        """Tasks of one tree mostly differ only in the files that they name, so share the rest."""
+        plan, named = self._plan, self._files & (self._named_tests | self._fixed)
+        folders = map(frozenset, (self._test_folders, self._packages, self._links))
+        asked, found = _answers(
+            holds.__name__, self._language, plan.runner, plan.source_paths, *folders
+        )
+        new = self._files - asked - named
+        found |= set(filter(holds, new))
+        asked |= new
+        return (found & self._files) - named | set(filter(holds, named))
 
     def select(self, changes: Changes) -> Changes:
         """The changes that count."""
@@ -174,6 +194,12 @@ class SourcePaths:
             kept[folder] is not None if folder in kept else folder in self._files
             for folder in folders_of(path)
         )
+
+
+@lru_cache(maxsize=16)
+def _answers(*question: object) -> tuple[set[str], set[str]]:
+    """The files of which it was asked, and those of which it holds."""
+    return set(), set()
 
 
 def _words(text: bytes) -> set[bytes]:

@@ -5,10 +5,12 @@ import hashlib
 import os
 import stat
 import tempfile
+from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from errno import EACCES, ELOOP, ENAMETOOLONG, ENOENT, ENOTDIR, ENXIO
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from posixpath import join, normpath
@@ -51,8 +53,8 @@ class Reader(Protocol):
 
 def reader_of(sandbox: Sandbox, stage: Stage) -> Reader:
     """Whatever fails is a fault of this stage."""
-    root = _outside(sandbox).root
-    return _Folder(root, sandbox.workdir) if root else _Programs(sandbox, stage)
+    root, layers = _outside(sandbox).root, _outside(sandbox).layers
+    return _Folder(root, sandbox.workdir, layers) if root else _Programs(sandbox, stage)
 
 
 async def after_the_agent(
@@ -125,18 +127,30 @@ class _Folder:
 
     root: str
     workdir: str
+    layers: tuple[Path, str] | None = None
 
     async def digests(self) -> Digests:
-        def digest(folder: int, name: str) -> str | None:
-            data = _content(folder, name)
-            return None if data is None else hashlib.sha1(data).hexdigest()
+        return await asyncio.to_thread(self.scan)
 
-        def scan() -> Digests:
-            found = islice(self._walk(self.workdir, trees.SKIPPED), MAX_FILES)
-            start = len(join(self.workdir, ""))
-            return {path[start:]: digest(folder, entry.name) for path, folder, entry in found}
+    def scan(self) -> Digests:
+        """Of an overlay, only what its upper layer has is read. The rest is as it is below."""
+        digests: Digests = {}
+        start = len(join(self.workdir, ""))
 
-        return await asyncio.to_thread(scan)
+        def has_changed(path: str) -> bool:
+            if not self.layers or os.path.lexists(join(self.layers[1], name := path[start:])):
+                return True
+            names, below = _scanned(self.layers[0])
+            inside = names[bisect_left(names, name + "/") : bisect_left(names, name + "0")]
+            digests.update({each: below[each] for each in ([name] if name in below else inside)})
+            return False
+
+        for path, folder, entry in islice(
+            self._walk(self.workdir, trees.SKIPPED, has_changed), MAX_FILES
+        ):
+            data = _content(folder, entry.name)
+            digests[path[start:]] = None if data is None else hashlib.sha1(data).hexdigest()
+        return digests
 
     async def files(self, places: Sequence[str]) -> list[str]:
         def scan(place: str) -> list[str]:
@@ -161,7 +175,7 @@ class _Folder:
             return None if folder is None else _content(folder, os.path.basename(path))
 
     def _walk(
-        self, top: str, skipped: Iterable[str]
+        self, top: str, skipped: Iterable[str], wanted: Callable[[str], bool] = bool
     ) -> Iterator[tuple[str, int, os.DirEntry[str]]]:
         """All but the folders, the shallow ones first, each with its folder's descriptor."""
         pending = [top]
@@ -171,7 +185,7 @@ class _Folder:
                     continue
                 with os.scandir(folder) as entries:
                     for entry in entries:
-                        if entry.name in skipped:
+                        if entry.name in skipped or not wanted(join(path, entry.name)):
                             continue
                         if not entry.is_dir(follow_symlinks=False):
                             yield join(path, entry.name), folder, entry
@@ -190,6 +204,12 @@ class _Folder:
         finally:
             if folder is not None:
                 os.close(folder)
+
+
+@lru_cache(maxsize=16)
+def _scanned(tree: Path) -> tuple[list[str], Digests]:
+    digests = _Folder(str(tree), "/").scan()
+    return sorted(digests), digests
 
 
 def _open(folder: int, name: str, flags: int = 0) -> int | None:

@@ -144,6 +144,7 @@ class RepairGrader:
         only: Sequence[str] | None = None,
         files: Sequence[str] = (),
         test_cpu_s: float | None = None,
+        again: bool = False,
     ) -> Observation:
         """Run every test, `only` some, or those of `files`, with a patch that is trusted whole."""
 
@@ -152,7 +153,7 @@ class RepairGrader:
                 tree = await self._look(task, sandbox, parse_patch(patch))
                 job = tree.job(apply_trusted(patch, tree.buggy, "patch"), only)
                 job = replace(job, coverage=coverage, files=files, test_cpu_s=test_cpu_s)
-                return await _run(sandbox, job)
+                return await _run(sandbox, replace(job, again=again))
 
         seen = await undisturbed(run)
         seen.leave_out(task.tests.leave_out)
@@ -249,11 +250,12 @@ def _guarded_job(tree: _Tree, files: list[FilePatch]) -> tuple[TestJob, set[str]
         for path, data in changes.items()
         if data and _is_watched(task, path)
     }
+    tests = paths.tests() | set(filter(paths.is_test, job.changes))
     job = replace(
         job,
         doctests={path: text for path in doctest_modules(task) if (text := fixed.get(path))},
         watched=watched,
-        protected=sorted(filter(paths.is_test, files_with(tree.files, job.changes) - set(changes))),
+        protected=sorted(at for at in tests - set(changes) if job.changes.get(at, b"") is not None),
     )
     return job, touched_paths(files) - changes.keys()
 

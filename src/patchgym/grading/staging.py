@@ -64,7 +64,7 @@ def paths_of(*patches: bytes) -> set[str]:
 
 
 def files_with(files: set[str], changes: Changes) -> set[str]:
-    return {path for path in files | set(changes) if changes.get(path, b"") is not None}
+    return files.union(changes) - {path for path, data in changes.items() if data is None}
 
 
 class Surveyor:
@@ -100,7 +100,8 @@ class Stager:
         if task.tests.visible and task.tests.runner != "script":
             buggy = apply_trusted(task.tests.test_patch, buggy, "test patch") | task.tests.files
         changes = {path: data for path, data in buggy.items() if data != found.contents.get(path)}
-        paths = SourcePaths(task, files_with(found.files, changes), found.links)
+        present = files_with(found.files, changes)
+        paths = SourcePaths(task, present, found.links)
         # With a test patch, the failing tests are not in the tree anyway.
         if not (task.tests.visible or task.tests.test_patch):
             hidden = files_of_targets(task) - wanted
@@ -112,8 +113,10 @@ class Stager:
         await trees.set_up(sandbox, script + layouts.clear_copies(task, bytecode=True), archive)
         reader = reader_of(sandbox, "setup")
         digests = await reader.digests()
-        wanted = await asyncio.to_thread(set, filter(paths.is_source, filter(digests.get, digests)))
-        sources = await self._read(reader, {path: digests[path] for path in wanted})
+        wanted = await asyncio.to_thread(paths.sources)
+        # Set-up may have added files, as the built parts of an installed copy.
+        wanted |= set(filter(paths.is_source, digests.keys() - present))
+        sources = await self._read(reader, {at: digests[at] for at in wanted if digests.get(at)})
         if (
             task.environment.layout != "plain"
             and (await sandbox.run(layouts.activate(task))).status

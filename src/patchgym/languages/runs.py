@@ -46,8 +46,8 @@ class TestJob:
     coverage: bool = False
     test_cpu_s: float | None = None
     """A Python test that computes for longer fails, and the others still run."""
-    keeps_bytecode: bool = False
-    """For a sandbox that will run tests again."""
+    again: bool = False
+    """The sandbox will run tests again, so bytecode and an imported framework are kept."""
     doctests: Mapping[str, bytes] = field(default_factory=dict)
     """Path -> the trusted text that its doctests are taken from."""
     watched: Mapping[str, list[int] | None] | None = None
@@ -124,7 +124,7 @@ async def execute(
     result = await sandbox.exec(
         trees.strictly(deliver + prepare + limit + command),
         stdin=archive,
-        env=env | {"PYTHONDONTWRITEBYTECODE": "" if job.keeps_bytecode else "1"},
+        env=env | {"PYTHONDONTWRITEBYTECODE": "" if job.again else "1"},
         timeout_s=job.task.tests.timeout_s,
         max_bytes=_MAX_OUTPUT_BYTES,
     )

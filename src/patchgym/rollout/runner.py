@@ -30,6 +30,7 @@ from patchgym.errors import FaultError, faults_as
 from patchgym.protocols import AgentProgram, Model, Sandbox
 from patchgym.records import Call, Episode, Fault, Grade, Outcome, Submission, Task
 from patchgym.rewards.scoring import Scorer, TrainerState
+from patchgym.rollout import grade_cache
 from patchgym.rollout.actors import Actor, Job, RecordedModel, SamplerActor
 from patchgym.rollout.watch import run_agent
 from patchgym.settings import Settings
@@ -45,6 +46,8 @@ class RolloutSettings(Settings):
     """Episodes at once. The sandboxes' capacity bounds it too."""
     gradings: int | None = Field(default=None, ge=1)
     """Gradings that compute at once. By default one for each core here, and no limit elsewhere."""
+    cache_grades: bool = True
+    """Keep the built-in grader's verdicts in the cache, and test no patch a second time."""
     retries: int = Field(default=2, ge=0)
     """Further attempts after a fault."""
     backoff_s: float = Field(default=1.0, ge=0)
@@ -271,9 +274,17 @@ class Runner:
                 play.grade = shared.grade
 
     async def _grade(self, play: _Play, submission: Submission) -> Grade:
+        place = None
+        if self.settings.cache_grades:
+            place = await grade_cache.place_of(self.bench, play.task, submission)
+        if place and (grade := grade_cache.recall(place)):
+            return grade
         async with self._grading.held() as waiting:
             with play.clock.timing("grade"):
-                return await self.bench.grade(play.task, submission, waiting)
+                grade = await self.bench.grade(play.task, submission, waiting)
+        if place:
+            await asyncio.to_thread(grade_cache.keep, place, grade)
+        return grade
 
     async def _score(self, actor: Actor, group: list[_Play]) -> None:
         group = [

@@ -1,7 +1,9 @@
 """Sandboxes on this machine, in Linux namespaces. They start in milliseconds and need no image."""
 
+import asyncio
 import contextlib
 import ctypes
+import dataclasses
 import errno
 import functools
 import json
@@ -11,15 +13,19 @@ import posixpath
 import shutil
 import struct
 import subprocess
+import sys
 from collections.abc import Callable, Mapping
+from itertools import islice
 from pathlib import Path
 
 from patchgym.errors import FaultError, PatchgymError
 from patchgym.protocols import Sandbox
 from patchgym.records import Lease, SandboxSpec
+from patchgym.sandbox import overlay
 from patchgym.sandbox.local import PATH, LocalProvider
 from patchgym.sandbox.pipes import ProcessPipes
 from patchgym.sandbox.session import Session
+from patchgym.settings import cache_dir
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +38,7 @@ HOME = "/home/agent"
 SUPERVISOR_BASH = "/run/supervisor"
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 SYSTEM_ETC = ("alternatives", "ld.so.cache", "os-release", "protocols", "services", "mime.types")
+LARGE_TREE = 1000  # files and folders
 _MFD_CLOEXEC = 1
 _PRLIMIT = {"x86_64": (302, 340, 0x40000000 | 302), "aarch64": (261, 369)}  # in each ABI
 
@@ -45,6 +52,11 @@ class Bubblewrap(LocalProvider):
         # Root ignores the process limit, and that limit is per user: each sandbox gets its own.
         user = (1 << 30) + hash(lease.id) % (1 << 30) if _is_real_root() else None
         copies = {at: path for at, path in spec.mounts.items() if user and _is_private(path)}
+        tree, launcher, binds = spec.tree, [], []
+        if tree and await asyncio.to_thread(_takes_an_overlay, tree):
+            launcher = _launcher(tree, spec.limits.disk_mb, user)
+            binds = ["--bind", str(_mount_point() / "merged"), spec.workdir]
+            spec = dataclasses.replace(spec, tree=None)
         with contextlib.ExitStack() as opened:
             fds: list[int] = []
 
@@ -56,10 +68,11 @@ class Bubblewrap(LocalProvider):
 
             info = descriptor(b"")
             argv = [
+                *launcher,
                 *("choom", "-n", "1000", "--", _bwrap()[0]),  # the first to go if memory runs out
                 *("--info-fd", info, "--seccomp", descriptor(_keep_limits_of_pid_1())),
                 *_namespaces(user),
-                *_files(spec, copies, user or 1000, descriptor),
+                *_files(spec, copies, user or 1000, descriptor, binds),
                 *_drop_root(user),
                 SUPERVISOR_BASH,
             ]
@@ -67,6 +80,9 @@ class Bubblewrap(LocalProvider):
             session = await self._open(pipes, spec, lease, copies)
             supervisor = json.loads(os.pread(int(info), 4096, 0))["child-pid"]
         session.outside = self._outside(supervisor, f"/proc/{supervisor}/root")
+        if tree and launcher:
+            upper = f"/proc/{pipes.process.pid}/root{_mount_point()}/upper"
+            session.outside = dataclasses.replace(session.outside, layers=(tree, upper))
         return session
 
     async def _open(
@@ -98,7 +114,11 @@ def _namespaces(user: int | None) -> list[str]:
 
 
 def _files(
-    spec: SandboxSpec, copies: Mapping[str, Path], user: int, descriptor: Callable[[bytes], str]
+    spec: SandboxSpec,
+    copies: Mapping[str, Path],
+    user: int,
+    descriptor: Callable[[bytes], str],
+    binds: list[str],
 ) -> list[str]:
     """One tmpfs holds all that can be written, so one size limits it."""
     size = ["--size", str(spec.limits.disk_mb << 20)] if "--size" in _bwrap()[1] else []
@@ -126,9 +146,34 @@ def _files(
         options += ["--perms", "0644", "--file", descriptor(text.encode()), path]
     # A process whose program cannot be read cannot be traced, or reached through /proc.
     options += ["--perms", "0111", "--ro-bind-data", descriptor(_bash()), SUPERVISOR_BASH]
+    options += binds
     for at, source in mounts.items():
         options += ["--ro-bind", str(source.absolute()), at]
     return options
+
+
+@functools.cache
+def _takes_an_overlay(tree: Path) -> bool:
+    """Only a tree of the cache is sure not to change below it."""
+    if not tree.is_relative_to(cache_dir()) or not [
+        *islice(tree.rglob("*"), LARGE_TREE, LARGE_TREE + 1)
+    ]:
+        return False
+    _mount_point().mkdir(exist_ok=True)
+    command = [*_launcher(tree, 1, 1 << 30 if _is_real_root() else None), "true"]
+    tried = subprocess.run(command, capture_output=True, text=True, check=False)
+    if tried.returncode:
+        log.info("large trees are copied, as no overlay can be mounted: %s", tried.stderr.strip())
+    return not tried.returncode
+
+
+def _launcher(tree: Path, megabytes: int, user: int | None) -> list[str]:
+    words = overlay.__file__, tree, _mount_point(), megabytes, user or ""
+    return [sys.executable, "-I", "-S", *map(str, words)]
+
+
+def _mount_point() -> Path:
+    return cache_dir().resolve() / "overlay"
 
 
 def _drop_root(user: int | None) -> list[str]:

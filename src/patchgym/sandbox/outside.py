@@ -13,3 +13,5 @@ class Outside:
     """The folder of this machine that is the sandbox's `/`. Follow no link in it."""
     copy_out: Callable[[str, Path], Awaitable[None]] | None = None
     """Where there is no `root`: copies a path's regular files into a folder that stands for it."""
+    layers: tuple[Path, str] | None = None
+    """If the working folder is an overlay: the tree below, and the folder of its changes."""

@@ -120,16 +120,16 @@ async def make_tasks(
         journal.rests_on({"the source": source, "the digest of the source's files": tree.digest})
         installed = await bench.environment_digest(clean)
         journal.rests_on({"the digest of Python and the installed packages": installed})
-    suite = await Suite.of(clean, tree.path, bench)
-    maker = _Maker(clean, tree.path, suite, settings, journal, ask)
-    with reporting("looking for places that can take a bug"):
-        sites = await asyncio.to_thread(maker.sites)
-    if not sites:
-        raise InputError(
-            f"the tests of {source} run no line that can take a bug. "
-            "Allow more kinds of bug or longer functions, or add tests"
-        )
-    await maker.plant(sites)
+    async with Suite.of(clean, tree.path, bench) as suite:
+        maker = _Maker(clean, tree.path, suite, settings, journal, ask)
+        with reporting("looking for places that can take a bug"):
+            sites = await asyncio.to_thread(maker.sites)
+        if not sites:
+            raise InputError(
+                f"the tests of {source} run no line that can take a bug. "
+                "Allow more kinds of bug or longer functions, or add tests"
+            )
+        await maker.plant(sites)
     dropped = ", ".join(f"{count} {reason}" for reason, count in sorted(maker.dropped.items()))
     log.info("%s: %d tasks; bugs dropped: %s", repo, len(maker.tasks), dropped or "none")
     if not maker.tasks:
@@ -143,9 +143,9 @@ async def plant_in(program: Task, bench: Workbench, settings: MakeSettings) -> l
     """The same for a small program that a task carries in its `files`. It may take no bug."""
     environment = program.environment
     tree = await in_thread(clean_tree, environment.source, environment.tree_digest)
-    suite = await Suite.of(program, tree.path, bench)
-    maker = _Maker(program, tree.path, suite, settings, level=logging.DEBUG)
-    await maker.plant(maker.sites())
+    async with Suite.of(program, tree.path, bench) as suite:
+        maker = _Maker(program, tree.path, suite, settings, level=logging.DEBUG)
+        await maker.plant(maker.sites())
     return maker.tasks
 
 

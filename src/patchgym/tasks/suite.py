@@ -5,19 +5,19 @@ import logging
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from patchgym.errors import InputError
 from patchgym.grading.paths import SourcePaths, doctest_modules
-from patchgym.grading.repair import RepairGrader
 from patchgym.languages.runs import Observation, files_of, matching
 from patchgym.progress import reporting
 from patchgym.records import Task, TestPlan
+from patchgym.tasks.reuse import ReusedSandboxes
 from patchgym.tasks.statement import write_statement
 from patchgym.tasks.workbench import Workbench
 
@@ -59,9 +59,14 @@ class _Scope:
 
 class Suite:
     def __init__(
-        self, clean: Task, root: Path, bench: Workbench, covered: Observation, plain: Observation
+        self,
+        clean: Task,
+        root: Path,
+        runs: ReusedSandboxes,
+        covered: Observation,
+        plain: Observation,
     ) -> None:
-        self._clean, self._bench, self._covered = clean, bench, covered.covered
+        self._clean, self._runs, self._covered = clean, runs, covered.covered
         self.passing = _with_status(covered, "passed") & _with_status(plain, "passed")
         self._whole = _Scope(self.passing, plain, clean.tests)
         files = [path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()]
@@ -70,23 +75,33 @@ class Suite:
         self._checking: dict[frozenset[str], asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @classmethod
-    async def of(cls, clean: Task, root: Path, bench: Workbench) -> Self:
-        """Run the clean tree's tests twice. Only those that pass both times are ever required."""
+    @asynccontextmanager
+    async def of(cls, clean: Task, root: Path, bench: Workbench) -> AsyncIterator[Self]:
         await bench.prepare(clean)
+        async with aclosing(ReusedSandboxes(bench, clean.environment.language == "python")) as runs:
+            yield await cls._tried(clean, root, runs)
+
+    @classmethod
+    async def _tried(cls, clean: Task, root: Path, runs: ReusedSandboxes) -> Self:
+        """Run the clean tree's tests twice. Only those that pass both times are ever required."""
         plan = clean.tests.model_copy(update={"timeout_s": CLEAN_TIMEOUT_S})
         task = clean.model_copy(update={"tests": plan})
         tell = log.debug if clean.files else log.info  # such programs come by the hundred
         tell(doing := f"running the tests of {clean.repo}, with coverage")
         with reporting(doing):
-            covered = await _observe(task, bench, coverage=True)
+            covered = await runs.observe(task, coverage=True)
         _check_patterns(clean, covered)
         _check_clean_run(clean, covered)
         passed = sorted(_with_status(covered, "passed"))
         tell(doing := f"running the {len(passed)} passing tests of {clean.repo} again")
         with reporting(doing):
-            plain = await _observe(task, bench, only=passed)
+            plain = await runs.observe(task, only=passed)
+            if runs.reuses and not _with_status(plain, "passed").issuperset(passed):
+                runs.reuses = False  # the first run may have left something outside the tree
+                await runs.aclose()
+                plain = await runs.observe(task, only=passed)
         _check_clean_run(clean, plain)
-        suite = cls(clean, root, bench, covered, plain)
+        suite = cls(clean, root, runs, covered, plain)
         if left_out := _with_status(covered, "passed", "failed", "error") - suite.passing:
             log.warning(
                 "%d tests of %s fail or vary on the clean tree and are left out:\n%s",
@@ -113,12 +128,12 @@ class Suite:
         """
         scope = self._whole if related is None else await self._files_of(related)
         task, required = task.model_copy(update={"tests": scope.leash}), scope.tests
-        first = await _observe(task, self._bench, only=sorted(reaching))
+        first = await self._runs.observe(task, only=sorted(reaching))
         if dropped := _verdict(first, reaching):
             return dropped
         if len(_failing(first)) > most_failing:
             return "too destructive"
-        second = await _observe(task, self._bench, only=sorted(required))
+        second = await self._runs.observe(task, only=sorted(required))
         if dropped := _verdict(second, required):
             return dropped
         failing = _failing(second)
@@ -126,7 +141,7 @@ class Suite:
         if len(failing) > most_failing or (failing >= required and not task.files):
             return "too destructive"
         if _failing(first) != failing:  # perhaps only because tests depend on each other
-            first = await _observe(task, self._bench, only=sorted(required))
+            first = await self._runs.observe(task, only=sorted(required))
             if _verdict(first, required) or _failing(first) != failing:
                 return "flaky"
         lists = {"fail_to_pass": failing, "pass_to_pass": required - failing}
@@ -138,7 +153,7 @@ class Suite:
     async def glance(self, task: Task, reaching: Collection[str]) -> Dropped | None:
         """Why the bug would be dropped after its first run, if it would."""
         task = task.model_copy(update={"tests": self._whole.leash})
-        return _verdict(await _observe(task, self._bench, only=sorted(reaching)), reaching)
+        return _verdict(await self._runs.observe(task, only=sorted(reaching)), reaching)
 
     async def _files_of(self, tests: Collection[str]) -> _Scope:
         """All tests in the files of these, or the whole suite if they do not pass on their own."""
@@ -149,18 +164,11 @@ class Suite:
                 chosen = {test for test in self.passing if test.partition("::")[0] in files}
                 if chosen != self.passing:
                     clean = self._clean.model_copy(update={"tests": scope.plan})
-                    alone = await _observe(clean, self._bench, only=sorted(chosen))
+                    alone = await self._runs.observe(clean, only=sorted(chosen))
                     if chosen <= _with_status(alone, "passed"):
                         scope = _Scope(chosen, alone, scope.base)
                 self._scopes[files] = scope
         return self._scopes[files]
-
-
-async def _observe(
-    task: Task, bench: Workbench, *, only: list[str] | None = None, coverage: bool = False
-) -> Observation:
-    fresh = partial(bench.fresh, task)
-    return await RepairGrader().observe(task, b"", fresh, only=only, coverage=coverage)
 
 
 def _with_status(run: Observation, *statuses: str) -> set[str]:

@@ -66,10 +66,11 @@ class Workbench:
 
     @asynccontextmanager
     async def fresh(
-        self, task: Task, on_pulse: Callable[[bool], None] | None = None
+        self, task: Task, on_pulse: Callable[[bool], None] | None = None, *, renewed: bool = False
     ) -> AsyncIterator[Sandbox]:
         """A sandbox of the clean environment, for the trusted side only."""
-        async with self.sandboxes.lease((await self._environment(task)).for_grading) as sandbox:
+        spec = (await self._environment(task)).for_grading
+        async with self.sandboxes.lease(spec, renewed=renewed) as sandbox:
             if on_pulse:
                 on_pulse(False)
                 getattr(sandbox, "on_pulse", []).append(on_pulse)

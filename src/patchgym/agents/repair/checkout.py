@@ -210,7 +210,7 @@ def _blind(task: Task) -> Task:
 def _job(task: Task, tests: Sequence[str]) -> TestJob:
     # A task's limit is at least three times what all its tests need.
     each_s = task.tests.cpu_s and task.tests.cpu_s / 3
-    return TestJob(task, {}, only=tests, test_cpu_s=each_s, keeps_bytecode=True)
+    return TestJob(task, {}, only=tests, test_cpu_s=each_s, again=True)
 
 
 async def _run(sandbox: Sandbox, job: TestJob) -> Observation:

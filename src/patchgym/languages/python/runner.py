@@ -4,7 +4,9 @@ import ast
 import base64
 import json
 import secrets
+from dataclasses import replace
 from functools import cache
+from math import ceil
 from pathlib import Path
 from typing import Literal
 
@@ -21,6 +23,8 @@ from patchgym.protocols import Sandbox
 _COMMAND = (
     'hash python 2>/dev/null || exec python3 "$tools/start.py"; exec python "$tools/start.py"'
 )
+_HAND_OVER = "from patchgym_inside.forks import hand_over\nhand_over({runner!r})\n"
+_START = "from patchgym_inside.main import main\nmain()\n"
 
 
 class _Message(BaseModel):
@@ -52,11 +56,16 @@ async def run(sandbox: Sandbox, job: TestJob) -> Observation:
         "stop_early": job.stop_early,
         "coverage": job.coverage,
         "test_cpu_s": job.test_cpu_s,
+        "cpu_s": ceil(plan.cpu_s or 0) * job.again,
         "doctests": {path: base64.b64encode(text).decode() for path, text in job.doctests.items()},
         "canary": job.watched is not None and f"test_{secrets.token_hex(6)}",
         "watch": job.watched is not None and {"lines": job.watched, "protected": job.protected},
     }
-    tools = {**_tools(), "job.json": json.dumps(order).encode()}
+    start = _HAND_OVER.format(runner=plan.runner) * job.again + _START
+    tools = {**_tools(), "start.py": start.encode(), "job.json": json.dumps(order).encode()}
+    if job.again:  # or the server would pass its limit on
+        unlimited = job.task.model_copy(update={"tests": plan.model_copy(update={"cpu_s": None})})
+        job = replace(job, task=unlimited)
     result = await execute(sandbox, job, _COMMAND, tools)
     messages = read_channel(result.stdout, key.encode())
     if not messages and not result.truncated:  # the first is sent before any of the project runs
@@ -73,8 +82,7 @@ async def run(sandbox: Sandbox, job: TestJob) -> Observation:
 @cache
 def _tools() -> dict[str, bytes]:
     modules = Path(inside.__file__).parent.glob("*.py")
-    tools = {f"patchgym_inside/{path.name}": _for_python_3_5(path) for path in modules}
-    return tools | {"start.py": b"from patchgym_inside.main import main\nmain()\n"}
+    return {f"patchgym_inside/{path.name}": _for_python_3_5(path) for path in modules}
 
 
 def _for_python_3_5(path: Path) -> bytes:

@@ -5,12 +5,24 @@ import importlib
 import importlib.util
 import json
 import os
+import resource
 import shutil
 import sys
 import types
 
 from .channel import open_channel
 from .referee import Referee
+
+
+def load(runner: str) -> types.ModuleType:
+    gc.disable()  # importing a framework makes many objects and no garbage
+    module = importlib.import_module(
+        ".run_pytest" if runner == "pytest" else ".run_unittest", __package__
+    )
+    if hasattr(gc, "freeze"):  # from Python 3.7
+        gc.freeze()
+    gc.enable()
+    return module
 
 
 def main() -> None:
@@ -22,13 +34,9 @@ def main() -> None:
     job["scratch"] = os.path.dirname(tools)
     send = open_channel(job.pop("key").encode())
     send("started")
-    gc.disable()  # importing a framework makes many objects and no garbage
-    runner = importlib.import_module(
-        ".run_pytest" if job["runner"] == "pytest" else ".run_unittest", __package__
-    )
-    if hasattr(gc, "freeze"):  # from Python 3.7
-        gc.freeze()
-    gc.enable()
+    if job["cpu_s"]:  # for a fork, which has no shell before it
+        resource.setrlimit(resource.RLIMIT_CPU, (job["cpu_s"], job["cpu_s"] + 1))
+    runner = load(job["runner"])
     # Leave the project's code nothing to read or import.
     shutil.rmtree(job["scratch"])
     for name in [name for name in sys.modules if name.partition(".")[0] == __package__]:
