@@ -41,12 +41,12 @@ async def play(model):
     return Episode(id="e", task_id="t", calls=model.calls)
 
 
-async def test_a_call_renders_once_and_reads_only_its_new_messages(monkeypatch):
+async def test_a_call_renders_and_reads_little_but_its_new_messages(monkeypatch):
     chat = chat_for()
     model = looking(chat, calls=30)
     rendered, escaped = spy(monkeypatch, chat, "write"), spy(monkeypatch, chat, "escape")
     await play(model)
-    assert len(rendered) == 31 and len(escaped) == 2 + 3 * 30
+    assert sum(map(len, rendered)) < 6 * 31 and len(escaped) == 2 + 3 * 30
 
 
 @pytest.mark.parametrize("thinking", [True, False], ids=["extended", "rewritten"])
@@ -73,7 +73,7 @@ async def test_compaction_does_not_render_once_for_each_dropped_turn(monkeypatch
     episode = await play(model)
     [restart] = [call for call in episode.calls[1:] if call.continues is None]
     assert 0.45 * 9000 < len(restart.prompt_ids) < 0.55 * 9000
-    assert len(rendered) <= 71 + 9
+    assert len(rendered) <= 71 + 9 + 4  # the calls, the search, and the checks of continuations
 
 
 async def test_a_huge_prompt_is_refused_without_tokenising_all_of_it(monkeypatch):

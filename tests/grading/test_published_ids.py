@@ -28,3 +28,8 @@ def test_text_of_a_log_is_no_test_and_a_path_from_dev_is_the_trees():
     assert row.phantoms == ["[100%]"]
     moved = SweRow(Fields(smith_row(FAIL_TO_PASS=[f"../dev/{test}" for test in FAILING])))
     assert list(moved.task().tests.fail_to_pass) == FAILING
+
+
+def test_a_docstring_that_ends_in_a_files_name_does_not_make_a_row_one_of_pytest():
+    lists = {"FAIL_TO_PASS": ["test_a (m.Case)"], "PASS_TO_PASS": ["It is read by manage.py"]}
+    assert SweRow(Fields(bench_row(repo="django/django", **lists))).task().tests.runner == "django"

@@ -12,6 +12,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from patchgym.chat.codec import whole_characters
+from patchgym.chat.continuation import Continuation
 from patchgym.chat.messages import identity, normalise
 from patchgym.chat.rows import RowMessages, RowWriter
 from patchgym.chat.template import Chat, Prompt
@@ -99,7 +100,7 @@ class History:
         self._context = context
         self._numbers = count()
         self._exchanges: dict[bytes, _Exchange] = {}
-        self._conversation = Conversation(chat)
+        self._conversation, self._writer = Conversation(chat), Continuation(chat)
         self._last: Prompt | None = None  # agents ask for a prompt's room, and then send it
         self._turns: dict[str, tuple[int, ...]] = {}
 
@@ -138,7 +139,7 @@ class History:
                 # Agents drop or respace parts of a reply. What stays is the template's choice.
                 entries[index], seen = exchange.reply, index + 1
                 earlier.append(exchange)
-        text = self._chat.write([entry.escaped for entry in entries], self._conversation.tools)
+        text = self._writer.write([entry.escaped for entry in entries], self._conversation.tools)
         messages, key = [entry.message for entry in entries], entries[-1].key if entries else b""
         continues = earlier[-1].number if earlier else None
         return Prompt(self._ids(text, earlier), text, messages, tools, seen, continues, key)

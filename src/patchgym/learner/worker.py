@@ -16,7 +16,7 @@ from patchgym.learner.settings import OptimizerSettings
 from patchgym.learner.terms import Outputs, Row, Term
 from patchgym.models.building import build_policy
 from patchgym.models.forest import Forest
-from patchgym.models.hardware import torch_dtype
+from patchgym.models.hardware import torch_dtype, without_denormals
 from patchgym.models.lora import merged
 from patchgym.models.policy import Head, Scores
 from patchgym.models.settings import ModelSettings
@@ -231,7 +231,7 @@ class Crew:
 
     def _run(self, method: Callable[..., Result], *args: Any) -> Result:
         device = self.worker.device  # the current one is per thread, and callers change threads
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        with torch.cuda.device(device) if device.type == "cuda" else without_denormals():
             return method(self.worker, *args)
 
 

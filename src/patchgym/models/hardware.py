@@ -5,7 +5,8 @@ import logging
 import math
 import os
 import platform
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -53,6 +54,21 @@ def apply_hardware(settings: ModelSettings, deterministic: bool) -> ModelSetting
         # cuDNN compiles its attention anew for each shape, and so for each sampled token.
         torch.backends.cuda.enable_cudnn_sdp(False)
     return settings
+
+
+@contextmanager
+def without_denormals() -> Iterator[None]:
+    """Sharp attention makes many, and Intel's processors take a hundred times as long over one.
+
+    The mode is a thread's own, and OpenMP's threads get it as they start.
+    """
+    concurrency.release_math_threads()
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+        concurrency.release_math_threads()
 
 
 def free_gpu_bytes(device: torch.device) -> int:

@@ -55,8 +55,9 @@ class EmbeddedSampler:
         return self._worker.shares_prefixes
 
     async def start(self) -> None:
-        from patchgym.sampling.worker import Worker  # imports torch
+        from patchgym.sampling.worker import Worker, flush_denormals  # imports torch
 
+        await self._run(flush_denormals)
         self._worker = await self._run(Worker, self.settings, self.model)
         self._gate.closed = None
 

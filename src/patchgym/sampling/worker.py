@@ -26,6 +26,11 @@ logger = logging.getLogger(__name__)
 _BUCKET_BYTES = 128 << 20
 
 
+def flush_denormals() -> None:
+    """As the learner does, but for good: the sampler has a thread to itself."""
+    torch.set_flush_denormal(True)
+
+
 class Worker:
     def __init__(self, settings: EmbeddedSettings, model_settings: ModelSettings) -> None:
         self.counters = Counters()

@@ -98,12 +98,15 @@ class SweRow:
         raise Skip("malformed", "it has neither SWE-bench's test_patch nor SWE-smith's image_name")
 
     def _runner(self, paths: list[str], tests: tuple[str, ...]) -> Any:
+        # These first: unittest's ids are docstrings too, which can end as a file's name does.
+        if self.repo.lower() in _OWN_RUNNERS:
+            return _OWN_RUNNERS[self.repo.lower()]
+        if self.id.partition(".")[0] in _OWN_PROGRAMS:
+            return "unittest"
         if any(".py::" in test or test.endswith(".py") for test in tests):
             return "pytest"
         if any(path.endswith(".go") for path in paths):
             return "go"
-        if self.repo.lower() in _OWN_RUNNERS:
-            return _OWN_RUNNERS[self.repo.lower()]
         if any(path.endswith(".py") for path in paths):
             return "pytest" if "::" in tests[0] else "unittest"
         raise Skip("unsupported_runner", f"no runner is known for {[*paths[:1], tests[0]]}")
