@@ -14,7 +14,9 @@ TEST_FILE = "tests/test_prices.py"
 
 
 def fix(folder, *flags):
-    command = [sys.executable, "-m", "patchgym", "fix", folder, *flags]
+    """Without a model, unless the flags choose otherwise."""
+    baseline = () if {"--agent", "--model", "--recipe"} & {*flags} else ("--agent", "search")
+    command = [sys.executable, "-m", "patchgym", "fix", folder, *baseline, *flags]
     return subprocess.run(command, capture_output=True, text=True, errors="surrogateescape")
 
 

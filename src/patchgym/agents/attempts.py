@@ -1,7 +1,7 @@
 """A budget of attempts at one task. An attempt is a candidate patch that is tested."""
 
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from patchgym.grading.staging import StagedTask
 from patchgym.languages.protocol import Language
@@ -23,6 +23,8 @@ class Attempts:
     """How many have ended."""
     passed: bool | None = None
     """Where the agent tests its own candidates: whether the one that it left passed."""
+    memory: dict[str, Any] = field(default_factory=dict)
+    """What the agent keeps for its later episodes."""
     _settled: set[object] = field(default_factory=set)
 
     @property

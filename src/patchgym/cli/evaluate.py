@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 ModelFlag = Annotated[
-    str | None, typer.Option(help="A hub id, a model or run folder, or an OpenAI-compatible URL.")
+    str | None,
+    typer.Option(help="bundled, a hub id, a model or run folder, or an OpenAI-compatible URL."),
 ]
 RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run or an evaluation.")]
 
@@ -77,14 +78,19 @@ def gate(
     first: Annotated[Path, typer.Argument(metavar="RUN|BASE_EVAL")],
     second: Annotated[Path | None, typer.Argument(metavar="[NEW_EVAL]")] = None,
     as_json: JsonFlag = False,
+    within: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Count only the first N attempts.")
+    ] = None,
 ) -> None:
     """Did a run really train? Or, of two evaluations: is the new model better?"""
     from patchgym.evaluation.gate import explain_run, gate_pair, gate_run
 
     if second is not None:
-        result = gate_pair(first, second)
+        result = gate_pair(first, second, within)
         finish(result, _pair_text(result), as_json=as_json, passed=result["verdict"] == "better")
         return
+    if within:
+        raise InputError("--within compares two evaluations; name both, or leave it out")
     checks = gate_run(first)
     passed = all(check.passed for check in checks)
     told = explain_run(first, checks)
@@ -155,7 +161,7 @@ def evaluation_settings(
     command: str, flags: dict[str, Any], overrides: list[str] | None, recipe: Path | None
 ) -> "BaselineSettings":
     """Flags win over `--set`, and that over the recipe."""
-    from patchgym.evaluation.recipes import tables_for_attempts
+    from patchgym.evaluation.recipes import names_bundled, tables_for_attempts
     from patchgym.evaluation.settings import BaselineSettings
     from patchgym.overrides import apply_overrides
 
@@ -166,8 +172,10 @@ def evaluation_settings(
     given = flagged({})
     if recipe:
         start = _tables_of(recipe, given)
+    elif given.get("attempts") or names_bundled(given):
+        start = tables_for_attempts(given)
     else:
-        start = tables_for_attempts(given) if given.get("attempts") else {}
+        start = {}
     return BaselineSettings.check(flagged(start), command)
 
 

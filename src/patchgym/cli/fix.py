@@ -26,7 +26,7 @@ def fix(
     folder: Annotated[Path, typer.Argument(help="The root of a project.")] = Path(),
     model: ModelFlag = None,
     agent: Annotated[
-        str | None, typer.Option(help="Default: a run's own, else repair; with no model, search.")
+        str | None, typer.Option(help="Default: a run's own, else repair. search needs no model.")
     ] = None,
     attempts: Annotated[
         int | None, typer.Option(min=1, help=f"The most patches to test. Default: {_ATTEMPTS}.")
@@ -52,12 +52,21 @@ def fix(
     overrides: SetFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Print a patch that makes a project's failing tests pass, and breaks no other."""
+    """Print a patch that makes a project's failing tests pass, and breaks no other.
+
+    The model is by default the bundled one.
+    """
+    from patchgym.evaluation.recipes import suits_bundled
     from patchgym.fixing.failures import Request
     from patchgym.fixing.patch import apply_fix, find_fix, repository_prefix
+    from patchgym.models.locating import BUNDLED
+    from patchgym.overrides import apply_overrides
     from patchgym.stopping import run_to_end
 
     flags = {"model.name": model, "agent.name": agent, "attempts": attempts}
+    named = {key: value for key, value in flags.items() if value is not None}
+    if not recipe and suits_bundled(apply_overrides(apply_overrides({}, overrides), named)):
+        flags["model.name"] = BUNDLED
     settings = evaluation_settings(
         "fix", flags, [f"attempts={_ATTEMPTS}", *(overrides or ())], recipe
     )

@@ -26,13 +26,13 @@ def demo(
     resume: Resume = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """The whole loop on real repositories, on a CPU, in under ten minutes."""
-    from patchgym.training.demo import run_demo, show_a_repair
+    """The whole loop on real projects, on a CPU, in under a quarter of an hour."""
+    from patchgym.demo.story import run_demo
 
-    result = run_demo(out, resume=resume)
-    repair = show_a_repair(out)
-    text = f"{_report(result)}\n\n{repair}\nBrowse the run with: patchgym view {out}"
-    finish({**asdict(result), "repair": repair}, text, as_json=as_json)
+    shown = run_demo(out, resume=resume)
+    browse = f"Browse the run beside the baseline with: patchgym view {out} {out / 'search'}"
+    text = f"{_report(shown.result)}\n\n{shown.repair}\n{browse}"
+    finish({**asdict(shown.result), "repair": shown.repair}, text, as_json=as_json)
 
 
 @app.command()
@@ -163,11 +163,11 @@ def export_data(
 def _report(result: "TrainResult") -> str:
     from patchgym.evaluation.summary import by_source, describe_score
 
-    lines = []
+    lines, names = [], {"search": "search, no model", "start": "before training"}
     if result.scores:
         lines.append("Held-out score" + (f" (hint: {result.hint})" if result.hint else ""))
     for stage, score in result.scores.items():
-        name = "before training" if stage == "start" else f"after {stage.replace('_', ' ')}"
+        name = names.get(stage, f"after {stage.replace('_', ' ')}")
         lines.append(f"  {name:<18} {describe_score(score)}")
         lines += [f"    {at:<16} {describe_score(own)}" for at, own in by_source(score).items()]
     if result.faults:

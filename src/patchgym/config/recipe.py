@@ -107,6 +107,8 @@ class EvalSettings(Settings):
     """Score only this many tasks, always the same ones. 0 turns evaluation off."""
     samples: int = Field(1, ge=1)
     """Episodes for each task."""
+    attempts: int | None = Field(None, ge=1)
+    """Play each as `fix` does: until a patch passes, or this many have been tested."""
     temperature: float | None = Field(None, ge=0)
     """By default that of training. 0 is greedy."""
     top_p: float = Field(1.0, gt=0, le=1)
@@ -307,6 +309,10 @@ class Recipe(EpisodeSettings):
                 "own of %g. Set sampling.temperature = 1 unless you will use it so",
                 self.sampling.temperature,
             )
+        if self.eval.attempts and not all(own.tasks.path for own in self.parts):
+            raise ValueError("eval.attempts counts patches, so it is for tasks; use eval.samples")
+        if self.eval.attempts and self.cluster.episode_workers:
+            raise ValueError("eval.attempts does not work with cluster.episode_workers; remove one")
         if self.deterministic and self.cluster.ray:
             raise ValueError("deterministic: Ray does not keep the order of calls; remove one")
         algorithm.check()

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from patchgym import plugins
-from patchgym.agents.attempts import Attempts
 from patchgym.concurrency import map_bounded
 from patchgym.environments.cache import key_of
 from patchgym.errors import FaultError, InputError, PatchgymError
 from patchgym.evaluation.lineage import lineage, run_of
 from patchgym.evaluation.reports import write_reports
-from patchgym.evaluation.scoring import jobs_of, play_attempts
+from patchgym.evaluation.scoring import jobs_of, play_jobs
 from patchgym.evaluation.settings import BaselineSettings, chosen_tasks
 from patchgym.evaluation.subjects import check_model, open_subject
 from patchgym.evaluation.summary import latest
@@ -172,20 +171,10 @@ class _Player:
                 )
             await self._record_environments(group[0].task for group in batch)
             jobs = [job for group in batch for job in group]
-            outcomes = await self._play(jobs)
+            attempts = self._settings.attempts
+            outcomes = await play_jobs(self._runner, self._actor, jobs, attempts, self._record)
             self._run.commit()
             fault = outcomes[-1].fault if all(outcome.fault for outcome in outcomes) else None
-
-    async def _play(self, jobs: Sequence[Job]) -> list[Outcome]:
-        if (limit := self._settings.attempts) is None:
-            return await self._runner.run(jobs, self._actor, on_outcome=self._record)
-
-        async def play(job: Job) -> Outcome:
-            outcome = await play_attempts(self._runner, self._actor, job, Attempts(limit))
-            self._record(job, outcome)
-            return outcome
-
-        return await map_bounded(play, jobs, self._runner.width)
 
     def _pending(self, faulted: bool) -> Iterator[list[Job]]:
         def is_due(row: LogRecord | None) -> bool:

@@ -97,8 +97,13 @@ def _policy_changed(name: str, steps: Sequence[LogRecord], taught: Sequence[LogR
     return Check(name, changes > 0 and first != last, detail)
 
 
-def gate_pair(base_path: str | Path, new_path: str | Path) -> dict[str, Any]:
-    """Whether the new model is `better`, `worse` or `inconclusive`; or the pair is `refused`."""
+def gate_pair(
+    base_path: str | Path, new_path: str | Path, within: int | None = None
+) -> dict[str, Any]:
+    """Whether the new model is `better`, `worse` or `inconclusive`; or the pair is `refused`.
+
+    With `within`, a task counts as resolved only if that took no more attempts.
+    """
     base, new = RunFolder(base_path), RunFolder(new_path)
     for run in (base, new):
         if run.kind != "eval":
@@ -106,10 +111,14 @@ def gate_pair(base_path: str | Path, new_path: str | Path) -> dict[str, Any]:
                 f"{run.path} is a training run, not an evaluation; make one with "
                 f"`patchgym eval TASKS --model {run.path} --out DIR`"
             )
+        if within and within > (run.recipe.get("attempts") or 0):
+            raise InputError(
+                f"--within {within}: evaluate {run.path} with at least --attempts {within}"
+            )
     reasons = [reason for run in (base, new) for reason in _unfit(run)] or list(_unlike(base, new))
     if reasons:
         return {"verdict": "refused", "reasons": reasons}
-    before, after = (tally(run.episodes(outcomes=False)) for run in (base, new))
+    before, after = (tally(run.episodes(outcomes=False), within) for run in (base, new))
     pairs = [(before[task], after[task]) for task in before if task in after]
     difference = paired(
         [now.score - then.score for then, now in pairs],
@@ -126,7 +135,7 @@ def gate_pair(base_path: str | Path, new_path: str | Path) -> dict[str, Any]:
         "tasks_to_settle": difference.tasks_to_settle if unsettled else 0,
         "clusters": len({then.cluster for then, _ in pairs}),
         "hint": started["hint"],
-        "attempts": new.recipe.get("attempts"),
+        "attempts": within or new.recipe.get("attempts"),
         "agents": [run.events("started")[0]["agent"] for run in (base, new)],
         "by_repo": {repo: _scores([p for p in pairs if p[0].repo == repo]) for repo in repos},
         "checked_runs": [run["path"] for run in started["runs"]],

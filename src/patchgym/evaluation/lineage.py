@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 
 from patchgym.evaluation.verify import verify
-from patchgym.models.locating import locate_model
+from patchgym.models.locating import folder_of, locate_model
 from patchgym.models.settings import ModelSettings
 from patchgym.records import Task
 from patchgym.runs.folder import RunFolder, file_digests
@@ -38,7 +38,7 @@ def _model_files(folder: Path) -> dict[str, str]:
 
 def run_of(model: str) -> RunFolder | None:
     """The run that this names, or whose model or export it names."""
-    path = Path(model).expanduser().resolve()
+    path = folder_of(model).resolve()
     if (path / TRAINED_IN).is_file():
         path = Path((path / TRAINED_IN).read_text().strip())
     elif path.name == "model" and not RunFolder.exists(path):

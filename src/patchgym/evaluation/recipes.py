@@ -9,6 +9,7 @@ from typing import Any
 from patchgym import plugins
 from patchgym.errors import InputError
 from patchgym.evaluation.lineage import run_of
+from patchgym.models.locating import BUNDLED, folder_of
 from patchgym.runs.folder import RunFolder
 from patchgym.runs.keys import Trait, keys_with
 from patchgym.sandbox.pool import SandboxSettings
@@ -45,7 +46,7 @@ def tables_for_attempts(flags: Mapping[str, Any]) -> dict[str, Any]:
     model = _value(flags, "model", "name")
     if model is None:
         return {} if _value(flags, "agent", "name") else {"agent": {"name": "search"}}
-    run, path = run_of(str(model)), Path(str(model)).expanduser()
+    run, path = run_of(str(model)), folder_of(str(model))
     if run is None and has_tables(path):  # an export that has left its run behind
         return stored_tables(path, flags)
     if run and _value(_first_with_tasks(run.recipe), "tasks", "path"):
@@ -57,6 +58,16 @@ def tables_for_attempts(flags: Mapping[str, Any]) -> dict[str, Any]:
         tables["sampling"]["max_tokens"] = 128
         tables["chat"] = {"thinking": False}
     return tables
+
+
+def names_bundled(flags: Mapping[str, Any]) -> bool:
+    return _value(flags, "model", "name") == BUNDLED
+
+
+def suits_bundled(flags: Mapping[str, Any]) -> bool:
+    """Whether they name no model, and no agent but the one that it was trained with."""
+    agent = str(_value(flags, "agent", "name") or "repair").lower()
+    return agent == "repair" and _value(flags, "model", "name") is None
 
 
 def has_tables(path: Path) -> bool:

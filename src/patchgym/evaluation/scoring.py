@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from patchgym.agents.attempts import UNTESTED, Attempts
+from patchgym.concurrency import map_bounded
 from patchgym.evaluation.summary import score_episodes
 from patchgym.learner.terms import Outputs, Term
 from patchgym.records import Call, Outcome, Task, Try, derive_seed
 from patchgym.rollout.actors import Actor, Job
-from patchgym.rollout.runner import Runner
+from patchgym.rollout.runner import OnOutcome, Runner
 from patchgym.runs.writer import headline_of
 
 _MOST_IDLE = 4  # episodes in a row that bring nothing new to test
@@ -19,6 +20,21 @@ _MOST_IDLE = 4  # episodes in a row that bring nothing new to test
 def jobs_of(task: Task, name: str, samples: Iterable[int], seed: int) -> list[Job]:
     """A task has the same seeds in every evaluation, so that luck explains less of a difference."""
     return [Job(task, f"{name}.{at}", at, derive_seed(seed, task.id, at)) for at in samples]
+
+
+async def play_jobs(
+    runner: Runner, actor: Actor, jobs: Sequence[Job], attempts: int | None, on_outcome: OnOutcome
+) -> list[Outcome]:
+    """One episode for each job or, with `attempts`, as many as those last for."""
+    if attempts is None:
+        return await runner.run(jobs, actor, on_outcome=on_outcome)
+
+    async def play(job: Job) -> Outcome:
+        outcome = await play_attempts(runner, actor, job, Attempts(attempts))
+        on_outcome(job, outcome)
+        return outcome
+
+    return await map_bounded(play, jobs, runner.width)
 
 
 async def play_attempts(runner: Runner, actor: Actor, job: Job, attempts: Attempts) -> Outcome:

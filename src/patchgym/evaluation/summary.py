@@ -37,7 +37,7 @@ def latest(episodes: Iterable[LogRecord]) -> list[LogRecord]:
     return list({episode["id"]: episode for episode in episodes}.values())
 
 
-def tally(episodes: Iterable[LogRecord]) -> dict[str, Tally]:
+def tally(episodes: Iterable[LogRecord], within: int | None = None) -> dict[str, Tally]:
     """By task id. A task whose samples all faulted, or went unscored, has no entry."""
     tallies: dict[str, Tally] = {}
     for row in sorted(latest(episodes), key=lambda row: row["id"]):
@@ -45,7 +45,8 @@ def tally(episodes: Iterable[LogRecord]) -> dict[str, Tally]:
             new = Tally(*(row.get(key, "") for key in ("repo", "cluster", "bug_kind")))
             task = tallies.setdefault(row["task_id"], new)
             task.rewards.append(row["reward"])
-            task.resolved += row["reason"] == "resolved"
+            in_time = within is None or row["attempts"] <= within
+            task.resolved += row["reason"] == "resolved" and in_time
     return tallies
 
 

@@ -10,6 +10,7 @@ from patchgym.models.settings import ModelSettings
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+BUNDLED = "bundled"  # a folder of this name is `./bundled`
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,14 @@ class ModelLocation:
     adapter: Path | None = None
 
 
+def folder_of(name: str) -> Path:
+    """It need not exist."""
+    return Path(__file__).parents[1] / BUNDLED if name == BUNDLED else Path(name).expanduser()
+
+
 def locate_model(settings: ModelSettings) -> ModelLocation:
     """Reads local files only."""
-    folder = Path(settings.name).expanduser().absolute()
+    folder = folder_of(settings.name).absolute()
     for candidate in (folder, folder / "model"):
         if (candidate / ADAPTER_CONFIG).is_file():
             return _adapted(candidate, settings.revision)

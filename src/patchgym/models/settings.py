@@ -26,7 +26,7 @@ class LoraSettings(Settings):
 
 class ModelSettings(Settings):
     name: str = Field("Qwen/Qwen3-0.6B", min_length=1)
-    """A hub id, or the folder of a model, an adapter or a run."""
+    """A hub id, the folder of a model, an adapter or a run, or `bundled`."""
     revision: str | None = None
     """The hub branch, tag or commit."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"

@@ -8,7 +8,7 @@ from typing import Any
 from patchgym.algorithms.base import Policy, Score
 from patchgym.chat.template import Chat
 from patchgym.config.recipe import Recipe
-from patchgym.evaluation.scoring import jobs_of, score_outcomes, score_terms
+from patchgym.evaluation.scoring import jobs_of, play_jobs, score_outcomes, score_terms
 from patchgym.learner.learner import Learner
 from patchgym.records import Outcome, Task
 from patchgym.rollout.actors import SamplerActor
@@ -29,7 +29,7 @@ async def play(
         for job in jobs_of(task, f"eval-{number:05d}", range(recipe.eval.samples), recipe.seed)
     ]
     with episode_bar("held out", len(jobs)) as progress:
-        outcomes = await runner.run(jobs, actor, on_outcome=progress)
+        outcomes = await play_jobs(runner, actor, jobs, recipe.eval.attempts, progress)
     return [(job.task, outcome) for job, outcome in zip(jobs, outcomes, strict=True)]
 
 

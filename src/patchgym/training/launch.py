@@ -14,6 +14,7 @@ from patchgym.errors import FaultError, InputError, is_out_of_memory
 from patchgym.evaluation.lineage import model_fingerprint
 from patchgym.files import scratch_folder
 from patchgym.models.hardware import apply_hardware
+from patchgym.models.locating import BUNDLED
 from patchgym.rollout.setup import load_chat, open_actor, open_runner
 from patchgym.runs.folder import RunFolder, as_commit
 from patchgym.runs.sinks import Sinks
@@ -54,7 +55,8 @@ def train_recipe(recipe: Recipe, out: str | Path, *, resume: bool = False) -> Tr
 
 async def _train(recipe: Recipe, out: Path, resume: bool) -> TrainResult:
     async with AsyncExitStack() as stack:
-        if Path(recipe.model.name).is_dir():  # so that the run still names it from elsewhere
+        if recipe.model.name != BUNDLED and Path(recipe.model.name).is_dir():
+            # So that the run still names it from elsewhere.
             recipe = recipe.with_model(name=str(Path(recipe.model.name).resolve()))
         folder, saved, commit, state = None, None, None, checkpoints.State()
         if resume and RunFolder.exists(out):

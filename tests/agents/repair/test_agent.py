@@ -97,7 +97,7 @@ class Scoring(ScriptedSampler):
 
 
 async def test_a_ranked_edit_goes_before_a_sampled_one_that_is_less_likely(task):
-    async with playing([WRONG], Scoring) as (runner, actor):
+    async with playing([WRONG], Scoring, samples=0, naturalness=0) as (runner, actor):
         outcome = await play_attempts(runner, actor, Job(task, "e", 0, 0), Attempts(1))
     assert outcome.grade.resolved and outcome.attempts == 1
     reply, ranked = outcome.episode.tries

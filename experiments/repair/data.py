@@ -1,0 +1,87 @@
+"""The experiment's tasks and examples. Each source has a file of its own, so a stop loses one."""
+
+import ast
+import json
+import os
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from commands import patchgym, sets
+
+PROJECTS = tomllib.loads(Path(__file__).with_name("projects.toml").read_text())
+# Kinds whose fix follows from the function alone, and so can be learned without a test.
+SMALL_KINDS = (
+    "operator,comparison,constant,inverted_condition,swapped_operands,wrong_variable,"
+    "wrong_argument,wrong_call,wrong_index,wrong_bound,missing_term,extra_term,extra_call"
+)
+# The rest of the kinds that are not mutation testing's classic ones.
+NEW_KINDS = (
+    "wrong_variable,wrong_argument,wrong_attribute,wrong_string,wrong_call,wrong_exception,"
+    "wrong_index,wrong_bound,wrong_condition,swapped_arguments,swapped_branches,missing_argument,"
+    "missing_term,extra_term,missing_guard,extra_guard,missing_call,extra_call,"
+    "misplaced_statement,several_places"
+)
+HELD_OUT_PROGRAMS, TESTED_PROGRAMS = 110, 160  # of MBPP, in its order
+
+
+def make_examples(out: Path, mbpp: Path) -> None:
+    """Bugs that no test has run: planted ones, and what changed between releases."""
+    jobs: dict[str, list[object]] = {}
+
+    def plant(name: str, source: object, limit: int, per_function: int) -> None:
+        rules = {"max_function_lines": 16, "validation": 0, "test": 0}
+        for kinds, share in (("small", 1), ("any", 3)):
+            own = sets(rules | {"per_function": -(-per_function // share)})
+            own += ["--kind", SMALL_KINDS] * (kinds == "small")
+            jobs[f"{name}.{kinds}"] = [source, "--limit", limit // share, *own]
+
+    plant("mbpp/programs", _programs(out / "mbpp", mbpp), 9000, 7)
+    for group, limit, per_function in (("algorithmic", 600, 4), ("general", 120, 1)):
+        for pin in PROJECTS[group]:
+            plant(f"{group}/{pin}", f"pypi:{pin}", limit, per_function)
+    rules = {"releases": 6, "max_changed_lines": 3, "max_function_lines": 20}
+    for pin in PROJECTS["releases"]:
+        own = sets(rules | {"validation": 0.15, "test": 0})
+        jobs[f"releases/{pin}"] = [f"pypi:{pin}", "--from", "releases", *own]
+
+    def make(name: str) -> None:
+        if not (file := out / f"{name}.jsonl").exists():
+            patchgym(file, "tasks", "examples", *jobs[name])
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(make, sorted(jobs, key=lambda name: name.endswith(".any"))))
+
+
+def make_mbpp_tasks(out: Path, mbpp: Path, split: str) -> None:
+    rows = mbpp.read_text().splitlines(keepends=True)
+    held_out, rest = rows[:HELD_OUT_PROGRAMS], rows[HELD_OUT_PROGRAMS:]
+    (out / split).mkdir(parents=True, exist_ok=True)
+    source = out / split / "mbpp.rows.json"
+    source.write_text("".join(rest[:TESTED_PROGRAMS] if split == "train" else held_out))
+    flags = "--bugs 3" if split == "train" else "--bugs 2 --validation 1"
+    _once(out / split / "mbpp.jsonl", "tasks", "import", source, *flags.split())
+
+
+def make_project_tasks(out: Path, split: str) -> None:
+    """A project is wholly in one split."""
+    rules = {"tests": "related", "max_function_lines": 20, "per_function": 2}
+    rules |= {held_out: int(held_out == split) for held_out in ("validation", "test")}
+    flags = ["--hint", "none", "--limit", 40 if split == "train" else 30]
+    flags += ["--kind", NEW_KINDS] * (split == "test")
+    for pin in PROJECTS[split]:
+        _once(out / split / f"{pin}.jsonl", "tasks", "make", f"pypi:{pin}", *flags, *sets(rules))
+
+
+def _once(file: Path, *arguments: object) -> None:
+    if not file.exists() or Path(f"{file}.progress").exists():
+        patchgym(file, *arguments, "--resume")
+
+
+def _programs(out: Path, mbpp: Path) -> Path:
+    """A tree of the programs that are trained on, in one style."""
+    (tree := out / "programs").mkdir(parents=True, exist_ok=True)
+    for row in map(json.loads, mbpp.read_text().splitlines()[HELD_OUT_PROGRAMS:]):
+        code = ast.unparse(ast.parse(row["code"]))
+        (tree / f"program_{row['task_id']}.py").write_text(f"{code}\n")
+    return tree

@@ -1,0 +1,75 @@
+"""Joins the sources into the files that are trained and scored on."""
+
+import builtins
+import keyword
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from patchgym import Task
+from patchgym.patches import apply_patch, parse_patch
+from patchgym.records import derive_seed
+from patchgym.tasks.examples.files import buggy_files
+from patchgym.tasks.prose import code_lines
+from patchgym.tasks.store import TaskFile, write_tasks
+
+_TOKEN = re.compile(r"\w+|\S")
+_SHINGLE = 5  # tokens
+_COPY = 0.5  # the Jaccard index of two functions' shingles
+_KNOWN = {*keyword.kwlist, *vars(builtins)}
+_MOST_CHARS = 700  # of a function's code: a longer one costs more and teaches no more
+
+
+class Copies:
+    """Finds near copies of a benchmark's programs, however their variables are named."""
+
+    def __init__(self, benchmark: Iterable[Task]) -> None:
+        self._programs = [_shingles(_fixed_code(task, task.files)) for task in benchmark]
+
+    def has(self, code: str) -> bool:
+        own = _shingles(code)
+        return any(len(own & each) >= _COPY * len(own | each) > 0 for each in self._programs)
+
+
+def join(out: Path, files: Iterable[Path], split: str, copies: Copies | None = None) -> None:
+    """In an order that mixes the sources. With `copies`, only what may be trained on."""
+    if out.exists():
+        return
+    tasks = {task.id: task for file in files for task in TaskFile(file) if task.split == split}
+    dropped: Counter[str] = Counter()
+    kept = list(_fit(tasks.values(), copies, dropped) if copies else tasks.values())
+    kept.sort(key=lambda task: derive_seed(0, task.id))
+    write_tasks(out, kept, {"dropped": dropped, "repos": len({task.repo for task in kept})})
+
+
+def _fit(tasks: Iterable[Task], copies: Copies, dropped: Counter[str]) -> Iterator[Task]:
+    for task in tasks:
+        code = _fixed_code(task, buggy_files(task), whole=False)
+        if copies.has(code):
+            dropped["copy_of_a_benchmark_function"] += 1
+        elif len(code) > _MOST_CHARS:
+            dropped["too_long"] += 1
+        else:
+            yield task
+
+
+def _fixed_code(task: Task, buggy: dict[str, bytes], whole: bool = True) -> str:
+    """Of its file or its function, without comments and docstrings."""
+    assert task.location
+    path = task.location.file
+    fixed = apply_patch(parse_patch(task.fix), {**buggy})[path] or b""
+    lines = fixed.decode(errors="replace").splitlines(keepends=True)
+    if not whole and task.location.function_lines:
+        first, last = task.location.function_lines
+        lines = lines[first - 1 : last + fixed.count(b"\n") - buggy[path].count(b"\n")]
+    return "\n".join(code_lines(path, "".join(lines)).values())
+
+
+def _shingles(code: str) -> set[tuple[str, ...]]:
+    body = re.sub(r"(?m)^\s*(def|from|import) .*", "", code)
+    masked = re.sub(
+        r"(?<![.\w])[A-Za-z_]\w*", lambda name: name[0] * (name[0] in _KNOWN) or "_", body
+    )
+    tokens = _TOKEN.findall(masked)
+    return set(zip(*(tokens[start:] for start in range(_SHINGLE)), strict=False))

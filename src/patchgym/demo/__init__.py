@@ -1,0 +1,1 @@
+"""`patchgym demo`."""
