@@ -5,6 +5,7 @@ import keyword
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 from patchgym import Task
@@ -18,7 +19,7 @@ _TOKEN = re.compile(r"\w+|\S")
 _SHINGLE = 5  # tokens
 _COPY = 0.5  # the Jaccard index of two functions' shingles
 _KNOWN = {*keyword.kwlist, *vars(builtins)}
-_MOST_CHARS = 700  # of a function's code: a longer one costs more and teaches no more
+_MOST_CHARS = 600  # of a function's code: a longer one costs more and teaches no more
 
 
 class Copies:
@@ -32,24 +33,41 @@ class Copies:
         return any(len(own & each) >= _COPY * len(own | each) > 0 for each in self._programs)
 
 
-def join(out: Path, files: Iterable[Path], split: str, copies: Copies | None = None) -> None:
-    """In an order that mixes the sources. With `copies`, only what may be trained on."""
+def join(out: Path, files: Iterable[Path], split: str) -> None:
+    if not out.exists():
+        write_tasks(out, _shuffled(_tasks(files, split)))
+
+
+def join_lessons(out: Path, sources: Iterable[tuple[Iterable[Path], int]], copies: Copies) -> None:
+    """Of each source's files, so many tasks that may be trained on."""
     if out.exists():
         return
-    tasks = {task.id: task for file in files for task in TaskFile(file) if task.split == split}
     dropped: Counter[str] = Counter()
-    kept = list(_fit(tasks.values(), copies, dropped) if copies else tasks.values())
-    kept.sort(key=lambda task: derive_seed(0, task.id))
-    write_tasks(out, kept, {"dropped": dropped, "repos": len({task.repo for task in kept})})
+    kept = [
+        task
+        for files, most in sources
+        for task in islice(_fit(_shuffled(_tasks(files, "train")), copies, dropped), most)
+    ]
+    manifest = {"dropped": dropped, "repos": len({task.repo for task in kept})}
+    write_tasks(out, _shuffled(kept), manifest)
+
+
+def _tasks(files: Iterable[Path], split: str) -> Iterator[Task]:
+    return (task for file in files for task in TaskFile(file) if task.split == split)
+
+
+def _shuffled(tasks: Iterable[Task]) -> list[Task]:
+    by_id = {task.id: task for task in tasks}
+    return [by_id[name] for name in sorted(by_id, key=derive_seed)]
 
 
 def _fit(tasks: Iterable[Task], copies: Copies, dropped: Counter[str]) -> Iterator[Task]:
     for task in tasks:
         code = _fixed_code(task, buggy_files(task), whole=False)
-        if copies.has(code):
-            dropped["copy_of_a_benchmark_function"] += 1
-        elif len(code) > _MOST_CHARS:
+        if len(code) > _MOST_CHARS:
             dropped["too_long"] += 1
+        elif copies.has(code):
+            dropped["copy_of_a_benchmark_function"] += 1
         else:
             yield task
 
