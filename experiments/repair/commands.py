@@ -8,24 +8,19 @@ import sys
 from pathlib import Path
 
 
-def patchgym(out: Path, *arguments: object, threads: int | None = None) -> None:
+def patchgym(out: Path, *arguments: object) -> None:
     """A command that writes `out`. Its log and its processor time lie beside that."""
     out.parent.mkdir(parents=True, exist_ok=True)
     logging.info("making %s", out)
     command = [sys.executable, "-m", "patchgym", *map(str, arguments), "--out", str(out)]
-    env = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
     with Path(log := f"{out}.log").open("a") as file:
-        process = subprocess.Popen(command, stdout=file, stderr=file, env=env)
+        process = subprocess.Popen(command, stdout=file, stderr=file)
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
     with Path(f"{out}.cpu_seconds").open("a") as account:
         print(round(usage.ru_utime + usage.ru_stime), file=account)
     if process.returncode:
         sys.exit(f"{out} was not made; see the end of {log}")
-
-
-def cpu_minutes(out: Path) -> float:
-    return sum(map(int, Path(f"{out}.cpu_seconds").read_text().split())) / 60
 
 
 def sets(values: dict[str, object]) -> list[str]:

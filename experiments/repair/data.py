@@ -23,6 +23,7 @@ NEW_KINDS = (
     "misplaced_statement,several_places"
 )
 HELD_OUT_PROGRAMS, TESTED_PROGRAMS = 110, 160  # of MBPP, in its order
+_ALL_TEST = {"validation": 0, "test": 1}
 
 
 def make_examples(out: Path, mbpp: Path) -> None:
@@ -53,29 +54,35 @@ def make_examples(out: Path, mbpp: Path) -> None:
         list(pool.map(make, sorted(jobs, key=lambda name: name.endswith(".any"))))
 
 
-def make_mbpp_tasks(out: Path, mbpp: Path, split: str) -> None:
-    rows = mbpp.read_text().splitlines(keepends=True)
-    held_out, rest = rows[:HELD_OUT_PROGRAMS], rows[HELD_OUT_PROGRAMS:]
-    (out / split).mkdir(parents=True, exist_ok=True)
-    source = out / split / "mbpp.rows.json"
-    source.write_text("".join(rest[:TESTED_PROGRAMS] if split == "train" else held_out))
-    flags = "--bugs 3" if split == "train" else "--bugs 2 --validation 1"
-    _once(out / split / "mbpp.jsonl", "tasks", "import", source, *flags.split())
+def make_mbpp_tasks(out: Path, mbpp: Path) -> None:
+    """Bugs that tests catch, so that some lessons show a failure."""
+    rows = mbpp.read_text().splitlines(keepends=True)[HELD_OUT_PROGRAMS:][:TESTED_PROGRAMS]
+    (out / "train").mkdir(parents=True, exist_ok=True)
+    (source := out / "train" / "mbpp.rows.json").write_text("".join(rows))
+    _once(out / "train" / "mbpp.jsonl", "tasks", "import", source, "--bugs", 3)
 
 
-def make_project_tasks(out: Path, split: str) -> None:
-    """A project is wholly in one split."""
-    rules = {"tests": "related", "max_function_lines": 20, "per_function": 2}
-    rules |= {held_out: int(held_out == split) for held_out in ("validation", "test")}
-    flags = ["--hint", "none", "--limit", 40 if split == "train" else 30]
-    flags += ["--kind", NEW_KINDS] * (split == "test")
-    for pin in PROJECTS[split]:
-        _once(out / split / f"{pin}.jsonl", "tasks", "make", f"pypi:{pin}", *flags, *sets(rules))
+def plant_in_projects(out: Path) -> list[Path]:
+    rules = {"tests": "related", "max_function_lines": 20, "per_function": 1} | _ALL_TEST
+    flags = ["--limit", 16, "--kind", NEW_KINDS, *sets(rules)]
+    return [
+        _once(out / f"{pin}.jsonl", "tasks", "make", f"pypi:{pin}", *flags)
+        for pin in PROJECTS["test"]
+    ]
 
 
-def _once(file: Path, *arguments: object) -> None:
+def mine(out: Path, histories: list[Path]) -> list[Path]:
+    flags = ["--limit", 20, *sets({"features": False} | _ALL_TEST)]
+    return [
+        _once(out / f"{clone.resolve().name}.jsonl", "tasks", "mine", clone, *flags)
+        for clone in histories
+    ]
+
+
+def _once(file: Path, *arguments: object) -> Path:
     if not file.exists() or Path(f"{file}.progress").exists():
         patchgym(file, *arguments, "--resume")
+    return file
 
 
 def _programs(out: Path, mbpp: Path) -> Path:

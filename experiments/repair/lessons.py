@@ -33,9 +33,9 @@ class Copies:
         return any(len(own & each) >= _COPY * len(own | each) > 0 for each in self._programs)
 
 
-def join(out: Path, files: Iterable[Path], split: str) -> None:
+def join(out: Path, files: Iterable[Path]) -> None:
     if not out.exists():
-        write_tasks(out, _shuffled(_tasks(files, split)))
+        write_tasks(out, _shuffled(_tasks(files, "test")))
 
 
 def join_lessons(out: Path, sources: Iterable[tuple[Iterable[Path], int]], copies: Copies) -> None:

@@ -1,75 +1,53 @@
-"""The experiment's tables, in Markdown, from the evaluations and the gate."""
+"""One test's table, in Markdown, from its evaluations and the gate."""
 
-import json
+import re
 from pathlib import Path
-from statistics import fmean
-from typing import Any
 
-from bugs import NEVER_TRAINED_ON
-
-from patchgym import Task
+from patchgym import Outcome
 from patchgym.evaluation.gate import gate_pair
-from patchgym.evaluation.summary import tally
+from patchgym.evaluation.summary import figures_of, latest, tally
 from patchgym.runs.folder import RunFolder
 from patchgym.tasks.store import TaskFile
 
-# Each evaluation with its title, and the runs that made its model.
-MODELS = {
-    "untrained": ("untrained", ()),
-    "sft": ("SFT", ("sft",)),
-    "grpo": ("SFT, then GRPO", ("sft", "grpo")),
-    "more-sft": ("SFT, then more SFT", ("sft", "more-sft")),
-    "function-hint": ("the function hint only", ("sft", "grpo", "function-hint")),
-}
-PAIRS = (("untrained", "sft"), ("sft", "grpo"), ("sft", "more-sft"), ("more-sft", "grpo"))
-UNSEEN = NEVER_TRAINED_ON.removeprefix("pypi:").partition("==")[0]
+BASELINES = ("search", "untrained")
 
 
-def report(out: Path) -> str:
-    scores = [("model", "core-minutes of training", "resolved", "pass@4", UNSEEN, "new lines")]
-    new = _with_new_lines(TaskFile(out / "tasks.jsonl"))
-    for name, (title, runs) in MODELS.items():
-        summary = json.loads((out / "test" / name / "summary.json").read_text())
-        minutes = sum(_cpu_seconds(out, run) for run in runs) / 60
-        best_of_four = f"{summary['pass_at']['4']:.1%}" if "4" in summary["pass_at"] else ""
-        unseen = summary["by_repo"][UNSEEN]
-        tallies = tally(RunFolder(out / "test" / name).episodes(outcomes=False))
-        on_new = fmean(t.resolved / t.graded for task, t in tallies.items() if task in new)
-        figures = _score(summary), best_of_four, _score(unseen), f"{on_new:.1%}"
-        scores.append((title, f"{minutes:.0f}", *figures))
-    gates = [("base", "new", "verdict", "effect in points")]
-    for base, other in PAIRS:
-        gate = gate_pair(out / "test" / base, out / "test" / other)
-        effect = "; ".join(gate["reasons"]) if "reasons" in gate else _effect(gate)
-        gates.append((MODELS[base][0], MODELS[other][0], gate["verdict"], effect))
-    return f"{_table(scores)}\n\n{_table(gates)}"
-
-
-def _with_new_lines(tasks: TaskFile) -> set[str]:
-    """Functions never cross splits, but a fix such as `if x is None:` does."""
-
-    def edit(task: Task) -> tuple[bytes, ...]:
-        hunk = task.fix.partition(b"\n@@")[2].splitlines()
-        return tuple(line[1:].strip() for line in hunk if line.startswith((b"-", b"+")))
-
-    trained = {edit(task) for task in tasks if task.split == "train"}
-    return {task.id for task in tasks if edit(task) not in trained}
-
-
-def _cpu_seconds(out: Path, run: str) -> int:
-    return sum(map(int, (out / "logs" / f"{run}.cpu_seconds").read_text().split()))
-
-
-def _score(figures: dict[str, Any]) -> str:
-    low, high = figures["interval"]
-    return f"{figures['score']:.1%} ({low * 100:.1f} to {high * 100:.1f})"
-
-
-def _effect(gate: dict[str, Any]) -> str:
-    low, high = gate["interval"]
-    return f"{gate['effect'] * 100:+.1f} ({low * 100:+.1f} to {high * 100:+.1f})"
-
-
-def _table(rows: list[tuple[str, ...]]) -> str:
+def report(folder: Path) -> str:
+    runs = {name: RunFolder(folder / name) for name in (*BASELINES, "trained")}
+    rows = [(folder.name, *runs, *(f"gate against {name}" for name in BASELINES))]
+    for within in (1, 4, 16):
+        if within <= runs["trained"].recipe["attempts"]:
+            scores = (_score(run, within) for run in runs.values())
+            verdicts = (_verdict(folder / name, folder / "trained", within) for name in BASELINES)
+            rows.append((f"within {within}", *scores, *verdicts))
+    rows.append(("the gold patch", *map(_gold, runs.values()), "", ""))
     lines = [f"| {' | '.join(row)} |" for row in rows]
-    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
+    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:], ""])
+
+
+def _score(run: RunFolder, within: int) -> str:
+    figures = figures_of(list(tally(run.episodes(outcomes=False), within).values()))
+    low, high = figures["interval"]
+    return f"{figures['score']:.1%} ({low * 100:.0f} to {high * 100:.0f})"
+
+
+def _verdict(base: Path, new: Path, within: int) -> str:
+    gate = gate_pair(base, new, within)
+    if "reasons" in gate:
+        return "; ".join(gate["reasons"])
+    low, high = gate["interval"]
+    return f"{gate['verdict']}, {gate['effect'] * 100:+.1f} ({low * 100:+.1f} to {high * 100:+.1f})"
+
+
+def _gold(run: RunFolder) -> str:
+    """The agent runs the tests that grade it, so a pass may be luck. This cannot be."""
+    tasks = TaskFile(run.tasks_path)
+    passed = [row for row in latest(run.episodes()) if row["reason"] == "resolved"]
+    patches = {row["task_id"]: Outcome.model_validate(row["outcome"]).submission for row in passed}
+    same = sum(_lines(own.patch) == _lines(tasks.get(at).fix) for at, own in patches.items() if own)
+    return f"{same} of {len(passed)}"
+
+
+def _lines(patch: bytes) -> list[bytes]:
+    """Those that it removes and adds, but for blank ones."""
+    return sorted(re.findall(rb"(?m)^(?!--- |\+\+\+ )[-+].*\S", patch))

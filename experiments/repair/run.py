@@ -1,95 +1,87 @@
-"""Does GRPO repair more real bugs than SFT? `make result` runs this, and resumes it if stopped.
+"""Trains the bundled adapter, and scores it beside two baselines. docs/result.md has the method.
 
-A stage that has finished is kept, so give an edited recipe a new folder: `make result ARGS=FOLDER`.
-docs/result.md has the method and the figures.
+Whatever has been made is kept, so the same command resumes, and an edited recipe needs a new --out.
 """
 
-import asyncio
-import json
+import argparse
 import logging
-import os
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from bugs import plant
+import data
+from commands import patchgym, sets
+from lessons import Copies, join, join_lessons
 from report import report
 
-HERE = Path(__file__).parent
+from patchgym.tasks.store import TaskFile
+
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The most lessons from each source.
+LESSONS = {
+    "examples/mbpp/*.jsonl": 3400,
+    "examples/algorithmic/*.jsonl": 4200,
+    "examples/general/*.jsonl": 2400,
+    "examples/releases/*.jsonl": 300,
+    "tasks/train/mbpp.jsonl": 320,
+}
+# The untrained model ranks best by other weights than the trained one.
+UNTRAINED = {"agent.reply_weight": 0, "agent.shortlist": 96}
+ATTEMPTS = {"humanevalfix": 16, "planted": 4, "mined": 4}
 
 
-class Experiment:
-    def __init__(self, out: Path) -> None:
-        self.out, self.tasks = out, out / "tasks.jsonl"
-
-    def train(self, name: str, start: str | Path) -> Path:
-        """Follow the recipe of this name."""
-        run = self.out / name
-        if not (run / "model").exists():
-            given = _set({"tasks.path": self.tasks, "model.name": start})
-            self._patchgym(name, "train", HERE / f"{name}.toml", "--out", run, "--resume", *given)
-        return run
-
-    def evaluate(
-        self, name: str, model: str | Path, split: str = "test", hint: str = "line"
-    ) -> None:
-        out = self.out / split / name
-        if not (out / "summary.json").exists():
-            given = {
-                "model.device": "cpu",
-                "agent.statement_chars": 0,
-                "sampling.max_tokens": 40 if hint == "line" else 80,
-                "rollout.concurrency": 64,
-                "grader.name": f"{HERE / 'remembered.py'}:Remembered",
-                "grader.folder": self.out / "grades",
-            }
-            samples = 4 if hint == "line" else 1  # no gate needs the precision there
-            flags = f"--agent editor --samples {samples} --split {split} --hint {hint} --resume"
-            arguments = [self.tasks, "--model", model, "--out", out, *flags.split(), *_set(given)]
-            self._patchgym(f"{split}-{name}", "eval", *arguments)
-
-    def _patchgym(self, name: str, *arguments: str | Path) -> None:
-        """Adds the processor time of the command, with its sandboxes, to the account `name`."""
-        logs = self.out / "logs"
-        logs.mkdir(exist_ok=True)
-        logging.info("%s: its log is %s", name, log := logs / f"{name}.log")
-        # Two commands of one thread each get more from two cores than one command of two.
-        env = os.environ | {"OMP_NUM_THREADS": "1"}
-        with log.open("a") as file, (logs / f"{name}.cpu_seconds").open("a") as account:
-            command = [sys.executable, "-m", "patchgym", *arguments]
-            process = subprocess.Popen(command, stdout=file, stderr=file, env=env)
-            _, status, usage = os.wait4(process.pid, 0)
-            process.returncode = os.waitstatus_to_exitcode(status)
-            print(round(usage.ru_utime + usage.ru_stime), file=account)
-        if process.returncode:
-            sys.exit(f"{name} failed; see the end of {log}")
+def train(out: Path, public: Path) -> Path:
+    if not ((run := out / "sft") / "model").exists():
+        data.make_examples(out / "examples", public / "mbpp.jsonl")
+        data.make_mbpp_tasks(out / "tasks", public / "mbpp.jsonl")
+        sources = [(sorted(out.glob(pattern)), most) for pattern, most in LESSONS.items()]
+        copies = Copies(TaskFile(make_tasks("humanevalfix", out, public, [])))
+        join_lessons(lessons := out / "lessons.jsonl", sources, copies)
+        recipe = Path(__file__).with_name("sft.toml")
+        patchgym(run, "train", recipe, "--resume", *sets({"tasks.path": lessons}))
+    return run
 
 
-def _set(values: dict[str, object]) -> list[str]:
-    pairs = (f"{key}={json.dumps(value, default=str)}" for key, value in values.items())
-    return [word for pair in pairs for word in ("--set", pair)]
+def make_tasks(test: str, out: Path, public: Path, histories: list[Path]) -> Path:
+    if not (file := out / f"{test}.jsonl").exists():
+        if test == "humanevalfix":
+            patchgym(file, "tasks", "import", public / "humanevalpack-python.jsonl")
+        elif test == "planted":
+            join(file, data.plant_in_projects(out / "tasks" / test))
+        else:
+            join(file, data.mine(out / "tasks" / test, histories))
+    return file
 
 
-def main(out: Path) -> None:
-    experiment = Experiment(out)
-    asyncio.run(plant(out))
-    with ThreadPoolExecutor(1) as beside:
-        scored = [beside.submit(experiment.evaluate, "untrained", BASE)]
-        sft = experiment.train("sft", BASE)
-        scored.append(beside.submit(experiment.evaluate, "sft", sft))
-        grpo = experiment.train("grpo", sft)
-        scored.append(beside.submit(experiment.evaluate, "grpo", grpo))
-        more_sft = experiment.train("more-sft", sft)
-        scored.append(beside.submit(experiment.evaluate, "more-sft", more_sft))
-        finder = experiment.train("function-hint", grpo)
-        experiment.evaluate("function-hint", finder, hint="function")
-        for evaluation in scored:
-            evaluation.result()
-    print(report(out))
+def score(tasks: Path, model: str | Path, out: Path, attempts: int) -> None:
+    contenders = {
+        "search": ["--agent", "search"],
+        "trained": ["--model", model],
+        "untrained": ["--model", BASE, "--recipe", "bundled", *sets(UNTRAINED)],
+    }
+    for name, flags in contenders.items():
+        if not (out / name / "summary.json").exists():
+            told = f"--attempts {attempts} --hint none --show-tests --resume".split()
+            patchgym(out / name, "eval", tasks, *flags, *told)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="holds mbpp.jsonl and humanevalpack-python.jsonl")
+    parser.add_argument("--out", type=Path, default=Path("runs/repair"))
+    parser.add_argument("--model", help="score this model, such as bundled, and train none")
+    parser.add_argument("--test", action="append", choices=list(ATTEMPTS), help="score only these")
+    parser.add_argument("--history", action="append", type=Path, help="a clone to mine fixes from")
+    given = parser.parse_args()
+    tests = given.test or [test for test in ATTEMPTS if test != "mined" or given.history]
+    if ("mined" in tests) != bool(given.history):
+        parser.error("--history and the test `mined` need each other")
+    out = given.out.absolute()
+    model = given.model or train(out, given.data)
+    for test in tests:
+        tasks = make_tasks(test, out, given.data, given.history)
+        score(tasks, model, out / "scores" / test, ATTEMPTS[test])
+        print(report(out / "scores" / test), flush=True)
 
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(message)s")
-    main(Path(sys.argv[1] if sys.argv[1:] else "runs/repair").absolute())
+    main()

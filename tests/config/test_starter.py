@@ -12,7 +12,7 @@ from patchgym.training.dry_run import plan
 @pytest.mark.parametrize(
     ("gpus", "model", "launcher"),
     [
-        ([], "SmolLM2-135M-Instruct", "patchgym"),
+        ([], "bundled", "patchgym"),
         ([7.8], "Qwen3-0.6B", "patchgym"),
         ([79.2, 23.6], "Qwen3-0.6B", "--nproc-per-node 2 -m patchgym"),
         ([39.4], "Qwen3-1.7B", "patchgym"),

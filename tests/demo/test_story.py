@@ -2,21 +2,26 @@ import pytest
 from support.sample_repo import write_sample_repo
 
 from patchgym import InputError
-from patchgym.training import demo
+from patchgym.demo import story
+from patchgym.runs.folder import RunFolder
 
 
 def test_the_demo_in_miniature(tmp_path, model, monkeypatch):
     """Its own recipe and code, on a tiny project and a model that learns nothing."""
-    small = {"model.name": str(model), "warm_start.steps": 1, "train.steps": 1}
-    small |= {"train.batch_size": 1, "train.group_size": 2, "train.refills": 0}
-    load = demo.load_recipe
-    monkeypatch.setattr(demo, "load_recipe", lambda path, changes: load(path, changes | small))
-    monkeypatch.setattr(demo, "SOURCES", {str(write_sample_repo(tmp_path / "shop")): 4})
-    monkeypatch.setattr(demo, "BUGS", demo.BUGS.model_copy(update={"test": 0.5}))
+    small = {"model.name": str(model), "train.steps": 1, "train.batch_size": 1}
+    small |= {"train.group_size": 2, "agent.ranked": 4, "agent.samples": 1}
+    small |= {"sampling.max_tokens": 4}
+    load = story.load_recipe
+    monkeypatch.setattr(story, "load_recipe", lambda path, changes: load(path, changes | small))
+    monkeypatch.setattr(story, "SOURCES", {str(write_sample_repo(tmp_path / "shop")): 4})
+    monkeypatch.setattr(story, "BUGS", story.BUGS.model_copy(update={"test": 0.5}))
+    monkeypatch.setattr(story, "_FIX_ATTEMPTS", 2)
     out = tmp_path / "run"
-    result = demo.run_demo(out, resume=True)
-    assert (list(result.scores), result.hint) == (["start", "warm_start", "step 1"], "line")
-    assert "repaired no held-out task" in demo.show_a_repair(out)
-    assert demo.run_demo(out, resume=True) == result
+    shown = story.run_demo(out, resume=True)
+    assert (list(shown.result.scores), shown.result.hint) == (["search", "start", "step 1"], "none")
+    assert f"patchgym fix {out / 'checkout'}" in shown.repair
+    attempts = {row["phase"]: row["attempts"] for row in RunFolder(out).episodes(outcomes=False)}
+    assert attempts["eval"] and not attempts["train"]
+    assert story.run_demo(out, resume=True).result == shown.result
     with pytest.raises(InputError, match="--resume"):
-        demo.run_demo(out, resume=False)
+        story.run_demo(out, resume=False)

@@ -79,6 +79,18 @@ def test_the_three_verdicts_and_their_statuses(tmp_path):
     assert same.stdout.endswith("tasks would settle it\nverdict: inconclusive\n")
 
 
+def test_within_compares_the_first_attempts_of_any_budgets(tmp_path):
+    def resolved_at(attempt, budget):
+        options = {"recipe": {"attempts": budget}, "attempts": attempt}
+        return evaluation(tmp_path / f"{attempt}-of-{budget}", [[1]] * 40, **options)
+
+    slow, quick = resolved_at(3, 4), resolved_at(1, 16)
+    verdicts = [gate_pair(slow, quick, within)["verdict"] for within in (2, 3, None)]
+    assert verdicts == ["better", "inconclusive", "refused"]
+    with pytest.raises(InputError, match="at least --attempts 5"):
+        gate_pair(slow, quick, 5)
+
+
 def test_many_bugs_of_one_function_are_one_piece_of_evidence(tmp_path):
     base, new = [[0]] * 120, [[1]] * 20 + [[0]] * 100
     verdicts = [

@@ -35,6 +35,14 @@ def test_it_prints_a_patch_that_git_applies_and_changes_nothing_itself(tmp_path)
     assert (project / MODULE).read_text() == PRICES
 
 
+def test_with_no_flag_the_bundled_model_repairs_it(tmp_path):
+    command = [sys.executable, "-m", "patchgym", "fix", shop(tmp_path), "--apply", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["attempts"] <= 4
+    assert "a generic edit" not in done.stderr and (tmp_path / MODULE).read_text() != BUGGY
+
+
 @pytest.mark.full
 def test_an_endpoints_patch_is_not_applied_to_files_that_have_changed(tmp_path):
     def reply(prompt):

@@ -80,7 +80,7 @@ def evaluation(path, rewards, *, recipe=None, per_cluster=1, finished=True, **st
     """`rewards` holds each task's samples."""
     facts = {"model": "tiny", "agent": "editor", "hint": "line"}
     facts |= {"runs": [], "origins": [], "trained_on": []}
-    environment = started.pop("environment", "built-once")
+    environment, attempts = started.pop("environment", "built-once"), started.pop("attempts", None)
     with RunWriter.create(path, recipe or {"samples": len(rewards[0])}, "eval") as run:
         run.event("started", **{"tasks_digest": None, **facts, **started})
         run.event("environment", name="shop", digest=environment)
@@ -93,6 +93,7 @@ def evaluation(path, rewards, *, recipe=None, per_cluster=1, finished=True, **st
             }
             for sample, reward in enumerate(samples):
                 played = outcome(f"{place}.{sample}", f"task{place}", reward, sample=sample)
+                played = played.model_copy(update={"attempts": attempts})
                 run.episode(played, phase="eval", **fields)
         if finished:
             run.event("finished")

@@ -34,7 +34,9 @@ def evaluate(
     out: Annotated[Path, typer.Option(help="A new folder for the traces and the summary.")],
     recipe: Annotated[
         Path | None,
-        typer.Option(metavar="FILE|RUN", help="Play episodes as this recipe or run does."),
+        typer.Option(
+            metavar="FILE|RUN", help="Play episodes as this recipe, run or `bundled` does."
+        ),
     ] = None,
     agent: Annotated[str | None, typer.Option(help="The agent program. Default: tool.")] = None,
     attempts: Annotated[
@@ -182,7 +184,9 @@ def evaluation_settings(
 def _tables_of(recipe: Path, flags: dict[str, Any]) -> dict[str, Any]:
     from patchgym.config.recipe import load_recipe
     from patchgym.evaluation.recipes import episode_tables, stored_tables
+    from patchgym.models.locating import folder_of
 
+    recipe = recipe if recipe.exists() else folder_of(str(recipe))
     if recipe.is_dir():
         return stored_tables(recipe, flags)
     return episode_tables(load_recipe(recipe).model_dump(mode="json"), flags)

@@ -11,7 +11,7 @@ _HEAD = """\
 
 _CPU = """
 [model]
-name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+name = "bundled"  # SmolLM2-135M-Instruct, with an adapter that already repairs small bugs
 
 [tasks]
 path = "tasks.jsonl"
@@ -20,7 +20,6 @@ hint = "none"
 [agent]
 name = "repair"  # runs the tests, finds suspects, and tries short edits, as `fix` does
 tries = 2
-ranked = 0  # in training, so that every reward is for an edit that the model wrote
 
 [sampling]
 max_tokens = 64
@@ -28,7 +27,7 @@ max_tokens = 64
 # SFT on the trusted fixes. RL needs some successes to learn from.
 [warm_start]
 steps = 10
-optimizer = { learning_rate = 1e-3, warmup_steps = 2 }
+optimizer = { learning_rate = 2e-4, warmup_steps = 2 }
 
 [train]
 steps = 10
@@ -37,7 +36,7 @@ group_size = 8  # episodes for each task
 refills = 1  # draw new tasks in place of groups whose rewards were all equal
 
 [optimizer]
-learning_rate = 2e-4
+learning_rate = 5e-5
 
 [learner]
 micro_batch_tokens = 1024  # less needs less memory

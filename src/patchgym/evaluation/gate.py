@@ -115,7 +115,8 @@ def gate_pair(
             raise InputError(
                 f"--within {within}: evaluate {run.path} with at least --attempts {within}"
             )
-    reasons = [reason for run in (base, new) for reason in _unfit(run)] or list(_unlike(base, new))
+    reasons = [reason for run in (base, new) for reason in _unfit(run)]
+    reasons = reasons or list(_unlike(base, new, within))
     if reasons:
         return {"verdict": "refused", "reasons": reasons}
     before, after = (tally(run.episodes(outcomes=False), within) for run in (base, new))
@@ -177,10 +178,12 @@ def _unfit(run: RunFolder) -> Iterator[str]:
         )
 
 
-def _unlike(base: RunFolder, new: RunFolder) -> Iterator[str]:
+def _unlike(base: RunFolder, new: RunFolder, within: int | None) -> Iterator[str]:
     free = keys_with(Trait.COMPARES)
     if base.recipe.get("attempts") or new.recipe.get("attempts"):
         free += keys_with(Trait.CONTENDS)
+    if within:  # the first attempts do not depend on how many may follow
+        free += ("attempts",)
     for difference in differences(base.recipe, new.recipe, ignore=free):
         is_agent = difference.startswith(("agent.name ", "attempts "))
         remedy = "; to compare two agents, give both the same --attempts" * is_agent

@@ -96,7 +96,7 @@ def summarise(episodes: Sequence[LogRecord]) -> dict[str, Any]:
     faults = Counter(row["fault"] for row in final if row["fault"])
     most = max((task.graded for task in tasks), default=0)
     return {
-        **_figures(tasks),
+        **figures_of(tasks),
         **score_episodes(episodes),
         "faults_by_stage": dict(faults),
         "pass_at": {
@@ -124,7 +124,7 @@ def _within_attempts(rows: Sequence[LogRecord]) -> dict[str, float]:
     return {str(k): sum(count <= k for count in needed) / len(rows) for k in steps}
 
 
-def _figures(tasks: Sequence[Tally]) -> dict[str, Any]:
+def figures_of(tasks: Sequence[Tally]) -> dict[str, Any]:
     graded = sum(task.graded for task in tasks)
     scores, clusters = [task.score for task in tasks], [task.cluster for task in tasks]
     estimate = rate(scores, clusters, graded) if tasks else None
@@ -141,4 +141,4 @@ def _by(tasks: Iterable[Tally], key: Callable[[Tally], str]) -> dict[str, dict[s
     groups = defaultdict(list)
     for task in tasks:
         groups[key(task)].append(task)
-    return {name: _figures(groups[name]) for name in sorted(groups) if name}
+    return {name: figures_of(groups[name]) for name in sorted(groups) if name}

@@ -104,6 +104,33 @@ async def test_a_ranked_edit_goes_before_a_sampled_one_that_is_less_likely(task)
     assert (reply.passed, ranked.passed) == (None, True) and b"+= price" in ranked.patch
 
 
+class Reading(ScriptedSampler):
+    """Has no liking for any reply, and finds only the right code natural."""
+
+    can_score = True
+
+    async def sample(self, request):
+        if not request.scored:
+            return await super().sample(request)
+        ids = request.prompt_ids[-request.scored :]
+        code = self.chat.decode(ids)
+        is_right = code.startswith("```") and "        amount += price\n" in code
+        return Sample(ids, (-0.1 if is_right else -1.0,) * len(ids), "stop", 0)
+
+
+@pytest.mark.parametrize("shortlist", [1, 96])
+async def test_naturalness_reorders_the_shortlist_and_no_more(task, shortlist):
+    weights = {"samples": 0, "reply_weight": 1e-3, "prior": 0, "shortlist": shortlist}
+    async with playing([WRONG], Reading, **weights) as (runner, actor):
+        outcome = await play_attempts(runner, actor, Job(task, "e", 0, 0), Attempts(1))
+    assert outcome.grade.resolved == (shortlist > 1)
+
+
+async def test_a_training_episode_tests_only_what_was_sampled(task):
+    outcome = await play(task, [WRONG], sampler=Scoring, tries=1)
+    assert not outcome.grade.resolved and len(outcome.episode.calls) == 1
+
+
 async def test_any_agent_gets_attempts_and_what_is_not_worth_a_test_costs_none(task):
     answers = iter(["amount *= price", "amount *= price", "amount (", "amount += price"])
 

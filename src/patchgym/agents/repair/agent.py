@@ -68,8 +68,7 @@ class RepairAgent:
             better = None
             if ranking:
                 await ranking.add(model, [candidate] if candidate else [])
-                untried = (o for o in ranking.best_first() if not checkout.objection(o.candidate))
-                better = next(untried, None)
+                better = await ranking.best(model, checkout.has_tested)
             if better and candidate and not report:
                 own = reply_for(candidate, diagnosis, shown)  # without one, it has no rank
                 better = better if own not in (None, better.reply) else None

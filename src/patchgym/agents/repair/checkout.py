@@ -150,6 +150,9 @@ class Checkout:
             return "That has been tried."
         return None if self._diagnosis.parses(candidate) else "That does not parse."
 
+    def has_tested(self, candidate: Candidate) -> bool:
+        return self._patch(candidate) in self._attempts.tested
+
     async def test(self, candidate: Candidate, source: str = "") -> Verdict:
         """Spends an attempt. `source` tells readers of a candidate that is not the last reply."""
         self._attempts.tested.add(patch := self._patch(candidate))

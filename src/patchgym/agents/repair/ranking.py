@@ -2,11 +2,11 @@
 
 Three kinds of evidence add up, as log odds: the model's log-prob of the edit as its reply; how much
 more natural the model finds the code after the edit, when it is not shown the code before; and the
-baseline's odds, which know the tests' coverage.
+baseline's odds, which know the tests' coverage. The second costs the most, so only a shortlist has it.
 """
 
 import asyncio
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from math import log
@@ -37,6 +37,8 @@ class RankingSettings(Settings):
     """The weight of an edit's log-prob as the model's reply."""
     naturalness: float = Field(default=0.5, ge=0)
     """The weight of the log-prob that the code gains by the edit."""
+    shortlist: int = Field(default=16, ge=1)
+    """How many of the best untried edits have their naturalness measured."""
     length_bonus: float = 0.5
     """Added to that gain for each token that the code grows by, or deletions would win."""
     prior: float = Field(default=1.0, ge=0)
@@ -59,6 +61,7 @@ class Ranking:
     diagnosis: Diagnosis
     shown: Sequence[Suspect]
     _scores: dict[Option, float] = field(default_factory=dict)
+    _natural: dict[Option, float] = field(default_factory=dict)
 
     async def add_samples(self, model: Model) -> None:
         calls = (model.chat(self.prompt) for _ in range(self.settings.samples))
@@ -79,18 +82,19 @@ class Ranking:
             if reply and reply not in replies and self.diagnosis.parses(candidate):
                 replies.add(reply)
                 options.append(Option(candidate, reply, unlisted))
-        as_replies = await self._as_replies(model, options)
-        gains = await self._gains(model, options)
         weights = self.settings
-        for option, as_reply, (gain, growth) in zip(options, as_replies, gains, strict=True):
-            self._scores[option] = (
-                weights.reply_weight * as_reply
-                + weights.naturalness * (gain + weights.length_bonus * growth)
-                + weights.prior * option.log_odds
-            )
+        for option, as_reply in zip(options, await self._as_replies(model, options), strict=True):
+            self._scores[option] = weights.reply_weight * as_reply + weights.prior * option.log_odds
 
-    def best_first(self) -> list[Option]:
-        return sorted(self._scores, key=self._scores.__getitem__, reverse=True)
+    async def best(self, model: Model, tried: Callable[[Candidate], bool]) -> Option | None:
+        weights, ranked = self.settings, sorted(self._scores, key=lambda at: -self._scores[at])
+        shortlist = list(
+            islice((at for at in ranked if not tried(at.candidate)), weights.shortlist)
+        )
+        new = [option for option in shortlist if option not in self._natural]
+        for option, (gain, growth) in zip(new, await self._gains(model, new), strict=True):
+            self._natural[option] = weights.naturalness * (gain + weights.length_bonus * growth)
+        return max(shortlist, key=lambda at: self._scores[at] + self._natural[at], default=None)
 
     async def _as_replies(self, model: Model, options: Sequence[Option]) -> list[float]:
         if not (options and self.settings.reply_weight):
