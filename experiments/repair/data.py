@@ -71,6 +71,13 @@ def plant_in_projects(out: Path) -> list[Path]:
     ]
 
 
+def is_trained_on(clone: Path) -> bool:
+    """By the folder's name, which is a guess."""
+    pins = (pin for group in ("algorithmic", "general", "releases") for pin in PROJECTS[group])
+    names = {pin.partition("==")[0].removeprefix("python-") for pin in pins}
+    return clone.resolve().name.lower().removeprefix("python-") in names
+
+
 def mine(out: Path, histories: list[Path]) -> list[Path]:
     flags = ["--limit", 20, *sets({"features": False} | _ALL_TEST)]
     return [

@@ -55,12 +55,11 @@ def score(tasks: Path, model: str | Path, out: Path, attempts: int) -> None:
     contenders = {
         "search": ["--agent", "search"],
         "trained": ["--model", model],
-        "untrained": ["--model", BASE, "--recipe", "bundled", *sets(UNTRAINED)],
+        "untrained": ["--model", BASE, "--recipe", model, *sets(UNTRAINED)],
     }
     for name, flags in contenders.items():
-        if not (out / name / "summary.json").exists():
-            told = f"--attempts {attempts} --hint none --show-tests --resume".split()
-            patchgym(out / name, "eval", tasks, *flags, *told)
+        told = f"--attempts {attempts} --hint none --show-tests --resume".split()
+        patchgym(out / name, "eval", tasks, *flags, *told)
 
 
 def main() -> None:
@@ -74,6 +73,8 @@ def main() -> None:
     tests = given.test or [test for test in ATTEMPTS if test != "mined" or given.history]
     if ("mined" in tests) != bool(given.history):
         parser.error("--history and the test `mined` need each other")
+    if seen := [clone for clone in given.history or () if data.is_trained_on(clone)]:
+        parser.error(f"{seen[0]} is trained on, and its releases hold its fixes; name another")
     out = given.out.absolute()
     model = given.model or train(out, given.data)
     for test in tests:

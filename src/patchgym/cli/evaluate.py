@@ -38,7 +38,9 @@ def evaluate(
             metavar="FILE|RUN", help="Play episodes as this recipe, run or `bundled` does."
         ),
     ] = None,
-    agent: Annotated[str | None, typer.Option(help="The agent program. Default: tool.")] = None,
+    agent: Annotated[
+        str | None, typer.Option(help="Default: tool, or with --attempts, as in fix.")
+    ] = None,
     attempts: Annotated[
         int | None, typer.Option(help="Test up to this many patches for each task, as fix does.")
     ] = None,
@@ -260,6 +262,7 @@ def _pair_text(result: dict[str, Any]) -> str:
             for repo, part in result["by_repo"].items()
         ),
         f"effect: {100 * result['effect']:+.1f} points, 95% interval {low:+.1f} to {high:+.1f}",
+        *(f"not only the model differs: {setting}" for setting in result["other_settings"]),
         *(f"none of these tasks was trained on in {path}" for path in result["checked_runs"]),
         *(f"not known: what {name} was trained on" for name in result["unchecked_origins"]),
     ]

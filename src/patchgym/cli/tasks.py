@@ -144,7 +144,7 @@ def check(
     overrides: SetFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Run the controls: no patch must fail, and the trusted fix must pass."""
+    """Run the controls: the unchanged tree must fail, and the gold patch must pass."""
     from patchgym.concurrency import cores
     from patchgym.tasks.batch import check_all
     from patchgym.tasks.store import TaskFile

@@ -128,6 +128,8 @@ def gate_pair(
     )
     repos = sorted({then.repo for then, _ in pairs} - {""})
     started, unsettled = new.events("started")[0], difference.verdict == "inconclusive"
+    agents = [run.events("started")[0]["agent"] for run in (base, new)]
+    others = differences(base.recipe, new.recipe, ignore=(*keys_with(Trait.COMPARES), "attempts"))
     return {
         "verdict": difference.verdict,
         **_scores(pairs),
@@ -137,7 +139,8 @@ def gate_pair(
         "clusters": len({then.cluster for then, _ in pairs}),
         "hint": started["hint"],
         "attempts": within or new.recipe.get("attempts"),
-        "agents": [run.events("started")[0]["agent"] for run in (base, new)],
+        "agents": agents,
+        "other_settings": others if agents[0] == agents[1] else [],
         "by_repo": {repo: _scores([p for p in pairs if p[0].repo == repo]) for repo in repos},
         "checked_runs": [run["path"] for run in started["runs"]],
         "unchecked_origins": started["origins"],

@@ -2,7 +2,7 @@
 
 Three kinds of evidence add up, as log odds: the model's log-prob of the edit as its reply; how much
 more natural the model finds the code after the edit, when it is not shown the code before; and the
-baseline's odds, which know the tests' coverage. The second costs the most, so only a shortlist has it.
+baseline's odds, which know the tests' coverage. Only a shortlist gets the dear second.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ _FOLLOWING_LINES = 4  # further down, an edit seldom changes what is expected
 
 class RankingSettings(Settings):
     ranked: int = Field(default=96, ge=0)
-    """How many of the baseline's edits the model ranks, where attempts are counted."""
+    """How many of the baseline's edits are ranked, under `fix` and `--attempts`. 0 turns it off."""
     samples: int = Field(default=8, ge=0)
     """Further replies that are sampled in each episode, and ranked with those."""
     reply_weight: float = Field(default=1.0, ge=0)
