@@ -5,6 +5,7 @@ import logging
 import os
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 
@@ -23,6 +24,6 @@ def patchgym(out: Path, *arguments: object) -> None:
         sys.exit(f"{out} was not made; see the end of {log}")
 
 
-def sets(values: dict[str, object]) -> list[str]:
+def sets(values: Mapping[str, object]) -> list[str]:
     pairs = (f"{key}={json.dumps(value, default=str)}" for key, value in values.items())
     return [word for pair in pairs for word in ("--set", pair)]

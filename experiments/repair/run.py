@@ -23,8 +23,11 @@ LESSONS = {
     "examples/releases/*.jsonl": 300,
     "tasks/train/mbpp.jsonl": 320,
 }
-# The untrained model ranks best by other weights than the trained one.
-UNTRAINED = {"agent.reply_weight": 0, "agent.shortlist": 96}
+# The untrained model cannot write the agent's diffs, so it judges every edit by naturalness alone.
+UNTRAINED = {
+    "agent.reply_weight": 0, "agent.naturalness": 1, "agent.prior": 1, "agent.shortlist": 96,
+    "agent.samples": 0, "sampling.max_tokens": 1,
+}  # fmt: skip
 ATTEMPTS = {"humanevalfix": 16, "planted": 4, "mined": 4}
 
 

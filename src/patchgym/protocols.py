@@ -99,9 +99,12 @@ class Model(Protocol):
     def can_score(self) -> bool: ...
 
     async def score(
-        self, messages: Sequence[Message], replies: Sequence[str]
+        self, messages: Sequence[Message], replies: Sequence[str], *, base: bool = False
     ) -> list[tuple[float, ...]]:
-        """The log-probs of each reply's tokens, or none where it cannot be scored. No Call."""
+        """The log-probs of each reply's tokens, or none where it cannot be scored. No Call.
+
+        With `base`, they are those of the base model, without an adapter or any training.
+        """
 
     def note(self, tried: Try) -> None:
         """Record what became of a candidate after the latest call. The model is not told."""

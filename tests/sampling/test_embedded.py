@@ -196,6 +196,19 @@ async def test_published_weights_are_served_with_no_stale_prefix(serve, family):
         assert [sample.policy_version for sample in before + after] == [0, 0, 1, 1]
 
 
+async def test_the_base_model_scores_as_before_any_training(serve):
+    reply = (7, 8, 9)
+    requests = [SampleRequest((*PROMPT, *reply), 1, 0, scored=3, base=base) for base in (1, 0)]
+    async with serve() as (sampler, plain):
+        before = plain_logprobs(plain, PROMPT, reply)
+        perturb(plain, 0)
+        await sampler.publish(ModelWeights(plain), 1)
+        base, trained = await together(sampler, requests)
+    assert base.logprobs == pytest.approx(before, abs=1e-4)
+    assert trained.logprobs == pytest.approx(plain_logprobs(plain, PROMPT, reply), abs=1e-4)
+    assert trained.logprobs != pytest.approx(before, abs=1e-3)
+
+
 async def test_a_call_never_spans_two_versions(serve):
     async with serve() as (sampler, old), serve() as (_, new):
         perturb(new, 0)

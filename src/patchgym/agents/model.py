@@ -52,7 +52,7 @@ class Ledger:
         return False
 
     async def score(
-        self, messages: Sequence[Message], replies: Sequence[str]
+        self, messages: Sequence[Message], replies: Sequence[str], *, base: bool = False
     ) -> list[tuple[float, ...]]:
         return [() for _ in replies]
 
@@ -132,7 +132,7 @@ class RecordingModel(ChatModel):
         return getattr(self.sampler, "can_score", False)
 
     async def score(
-        self, messages: Sequence[Message], replies: Sequence[str]
+        self, messages: Sequence[Message], replies: Sequence[str], *, base: bool = False
     ) -> list[tuple[float, ...]]:
         prompt = self._history.prompt(messages)
 
@@ -141,7 +141,9 @@ class RecordingModel(ChatModel):
             if not self.can_score or len(prompt.ids) + len(ids) >= self.budgets.context:
                 return ()
             whole = prompt.ids.then(ids).whole()
-            request = SampleRequest(whole, 1, number, episode=self.episode, scored=len(ids))
+            request = SampleRequest(
+                whole, 1, number, episode=self.episode, scored=len(ids), base=base
+            )
             with faults_as("sampler"):
                 return (await self.sampler.sample(request)).logprobs
 

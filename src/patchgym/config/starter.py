@@ -20,6 +20,7 @@ hint = "none"
 [agent]
 name = "repair"  # runs the tests, finds suspects, and tries short edits, as `fix` does
 tries = 2
+naturalness = 0.9  # `fix` also asks the base model which edit reads best
 
 [sampling]
 max_tokens = 64

@@ -28,6 +28,8 @@ class SampleRequest:
     scored: int = 0
     """Only for a sampler that `can_score`: draw nothing, and give the prompt's last ids, this
     many, with their log-probs."""
+    base: bool = False
+    """Score with the base model's weights."""
 
 
 @dataclass(frozen=True)

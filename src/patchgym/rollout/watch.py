@@ -85,10 +85,10 @@ class _WatchedModel:
         return self._model.can_score
 
     async def score(
-        self, messages: Sequence[Message], replies: Sequence[str]
+        self, messages: Sequence[Message], replies: Sequence[str], *, base: bool = False
     ) -> list[tuple[float, ...]]:
         with self._waiting():
-            return await self._model.score(messages, replies)
+            return await self._model.score(messages, replies, base=base)
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:

@@ -25,10 +25,6 @@ class Counters:
     computed: int = 0
     """Tokens that did, less wrong guesses."""
 
-    @property
-    def reused(self) -> int:
-        return self.requested - self.computed
-
 
 class TreeEngine:
     """Every call is a path in one radix tree, and each node is computed once."""

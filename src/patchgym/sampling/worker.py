@@ -12,6 +12,7 @@ from patchgym.errors import FaultError, describe
 from patchgym.models.families import family_of
 from patchgym.models.fused import fuse
 from patchgym.models.loading import load_text_model
+from patchgym.models.locating import locate_model
 from patchgym.models.settings import ModelSettings
 from patchgym.protocols import Weights
 from patchgym.records import SampleRequest
@@ -24,6 +25,7 @@ from patchgym.sampling.settings import EmbeddedSettings
 logger = logging.getLogger(__name__)
 
 _BUCKET_BYTES = 128 << 20
+_BASE_CACHE_TOKENS = 8192
 
 
 def flush_denormals() -> None:
@@ -34,7 +36,9 @@ def flush_denormals() -> None:
 class Worker:
     def __init__(self, settings: EmbeddedSettings, model_settings: ModelSettings) -> None:
         self.counters = Counters()
-        self._settings = settings
+        self._settings, self._model_settings = settings, model_settings
+        self._is_base = locate_model(model_settings).adapter is None
+        self._base: Worker | None = None
         self._engine: TreeEngine | PlainEngine | None = None
         self.limits: Limits | None = None
         if model_settings.threads:
@@ -72,6 +76,11 @@ class Worker:
     def step(self, drafts: Sequence[Draft]) -> None:
         """Advance these calls, and drop all others. A failure goes to the calls that it hit."""
         try:
+            if not self._is_base and (for_base := [each for each in drafts if each.request.base]):
+                self._base = self._base or self._load_base()
+                self._base.step(for_base)
+                if not (drafts := [each for each in drafts if not each.request.base]):
+                    return
             self._engine = self._engine or self._new_engine()
             self._engine.step(drafts)
         except Exception as error:
@@ -79,6 +88,14 @@ class Worker:
                 draft.error = FaultError("sampler", describe(error))
             logger.debug("the sampler's model failed", exc_info=True)
             self.forget()  # the cache may be half written
+
+    def _load_base(self) -> "Worker":
+        """A second copy, since adapters are merged into the first. It only scores short texts."""
+        source = locate_model(self._model_settings)
+        model = self._model_settings.model_copy(
+            update={"name": source.base, "revision": source.revision}
+        )
+        return Worker(self._settings.model_copy(update={"cache_tokens": _BASE_CACHE_TOKENS}), model)
 
     def _new_engine(self) -> TreeEngine | PlainEngine:
         """Sized only now, when a learner on the same device has taken its share."""
@@ -90,14 +107,18 @@ class Worker:
 
     def forget(self) -> None:
         self._engine = None
+        if self._base:
+            self._base.forget()
 
     def rest(self) -> None:
+        self._base = None
         self.forget()
         torch.cuda.empty_cache()
 
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
         self.forget()
+        self._is_base = False
         for bucket in weights.buckets(_BUCKET_BYTES):
             self._served.load(bucket)
             del bucket  # before the next is gathered

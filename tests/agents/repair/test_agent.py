@@ -114,13 +114,19 @@ class Reading(ScriptedSampler):
             return await super().sample(request)
         ids = request.prompt_ids[-request.scored :]
         code = self.chat.decode(ids)
-        is_right = code.startswith("```") and "        amount += price\n" in code
+        is_right = request.base and code.startswith("```") and "        amount += price\n" in code
         return Sample(ids, (-0.1 if is_right else -1.0,) * len(ids), "stop", 0)
 
 
 @pytest.mark.parametrize("shortlist", [1, 96])
 async def test_naturalness_reorders_the_shortlist_and_no_more(task, shortlist):
-    weights = {"samples": 0, "reply_weight": 1e-3, "prior": 0, "shortlist": shortlist}
+    weights = {
+        "samples": 0,
+        "reply_weight": 1e-3,
+        "naturalness": 1,
+        "prior": 0,
+        "shortlist": shortlist,
+    }
     async with playing([WRONG], Reading, **weights) as (runner, actor):
         outcome = await play_attempts(runner, actor, Job(task, "e", 0, 0), Attempts(1))
     assert outcome.grade.resolved == (shortlist > 1)

@@ -1,8 +1,8 @@
 """Orders edits, the baseline's and the model's own, by how likely each is to be the fix.
 
 Three kinds of evidence add up, as log odds: the model's log-prob of the edit as its reply; how much
-more natural the model finds the code after the edit, when it is not shown the code before; and the
-baseline's odds, which know the tests' coverage. Only a shortlist gets the dear second.
+more natural the code is after the edit; and the baseline's odds, which know the tests' coverage.
+Naturalness is judged by the base model, since training on diffs dulls that sense.
 """
 
 import asyncio
@@ -35,13 +35,13 @@ class RankingSettings(Settings):
     """Further replies that are sampled in each episode, and ranked with those."""
     reply_weight: float = Field(default=1.0, ge=0)
     """The weight of an edit's log-prob as the model's reply."""
-    naturalness: float = Field(default=0.5, ge=0)
-    """The weight of the log-prob that the code gains by the edit."""
+    naturalness: float = Field(default=0.0, ge=0)
+    """The weight of the log-prob that the code gains by the edit. It loads the base model too."""
     shortlist: int = Field(default=16, ge=1)
     """How many of the best untried edits have their naturalness measured."""
-    length_bonus: float = 0.5
+    length_bonus: float = 1.1
     """Added to that gain for each token that the code grows by, or deletions would win."""
-    prior: float = Field(default=1.0, ge=0)
+    prior: float = Field(default=0.6, ge=0)
     """The weight of the baseline's own log odds."""
 
 
@@ -108,7 +108,7 @@ class Ranking:
             return [(0.0, 0)] * len(options)
         pairs = [list(_before_and_after(option.candidate, self.shown)) for option in options]
         texts = list(dict.fromkeys(text for own in pairs for pair in own for text in pair))
-        scores = zip(texts, await model.score(_WRITE_CODE, texts), strict=True)
+        scores = zip(texts, await model.score(_WRITE_CODE, texts, base=True), strict=True)
         of = {text: logprobs[:-1] for text, logprobs in scores}  # less the end of the turn
         return [
             (
