@@ -1,6 +1,6 @@
 """What patchgym needs to know of a language. Paths are relative to the project's root."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -20,7 +20,7 @@ class Function(NamedTuple):
     last: int
 
 
-class Language(Protocol):
+class Language(Hashable, Protocol):
     runners: Sequence[str]
     """The values of `TestPlan.runner` that it runs."""
     manifests: Sequence[str]

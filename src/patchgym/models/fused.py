@@ -108,9 +108,11 @@ class _Linears(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        rows, up, *saved = ctx.saved_tensors or (None, None)
+        tensors: Sequence[Any] = ctx.saved_tensors or (None, None)
+        rows, up, *saved = tensors
         active = None if up is None else F.silu(rows)
-        d_inputs, d_up, d_adapters = None, None, []
+        d_inputs, d_up = None, None
+        d_adapters: list[Tensor] = []
         if ctx.needs_input_grad[0] or ctx.needs_input_grad[1]:
             for grad, weight in zip(grads, ctx.weights, strict=True):
                 d_inputs = add_product(d_inputs, grad, weight.T)

@@ -53,7 +53,7 @@ class Bubblewrap(LocalProvider):
         user = (1 << 30) + hash(lease.id) % (1 << 30) if _is_real_root() else None
         copies = {at: path for at, path in spec.mounts.items() if user and _is_private(path)}
         tree, launcher, binds = spec.tree, [], []
-        if tree and await asyncio.to_thread(_takes_an_overlay, tree):
+        if tree is not None and await asyncio.to_thread(lambda: _takes_an_overlay(tree)):
             launcher = _launcher(tree, spec.limits.disk_mb, user)
             binds = ["--bind", str(_mount_point() / "merged"), spec.workdir]
             spec = dataclasses.replace(spec, tree=None)

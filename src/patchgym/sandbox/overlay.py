@@ -49,7 +49,9 @@ def main(tree: str, point: str, megabytes: str, user: str, *command: str) -> Non
 def _namespace_that_maps(owner: tuple[int, int], user: int) -> int:
     """A namespace needs a process, but only until it has been opened."""
     if not (child := os.fork()):
-        os._exit(_libc.unshare(_NEW_USERS) or os.kill(os.getpid(), signal.SIGSTOP) or 0)
+        if not _libc.unshare(_NEW_USERS):
+            os.kill(os.getpid(), signal.SIGSTOP)
+        os._exit(1)
     try:
         os.waitpid(child, os.WUNTRACED)
         _map_ids(child, owner, (user, user))
