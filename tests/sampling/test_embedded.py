@@ -161,7 +161,8 @@ async def test_a_seed_gives_the_same_tokens_in_any_batch(serve):
 )
 def test_tokens_are_drawn_as_often_as_their_logprobs_say(temperature, top_p, expected):
     drafts = [Draft(r) for r in group(4000, temperature=temperature, top_p=top_p)]
-    draw(drafts, [1] * len(drafts), torch.tensor([[1, 0, 0, 0], [0.1, 0.6, 0, 0.3]]).log())
+    logits = torch.tensor([[1, 0, 0, 0], [0.1, 0.6, 0, 0.3]]).log()
+    draw(drafts, [1] * len(drafts), logits, [()] * len(drafts))
     counts = Counter(draft.tokens[0] for draft in drafts)
     assert [counts[token] / 4000 for token in range(4)] == pytest.approx(expected, abs=0.025)
     assert all(expected[token] for token in counts)

@@ -22,6 +22,7 @@ from patchgym.agents.repair.checkout import Checkout, Diagnoses
 from patchgym.agents.repair.localisation import Suspect
 from patchgym.chat.messages import assistant, system, user
 from patchgym.errors import InputError
+from patchgym.languages.python.functions import parse
 from patchgym.patches import parse_patch
 from patchgym.protocols import Model, Sandbox
 from patchgym.records import Location, Message, Task, Try
@@ -238,7 +239,7 @@ def _encoding(data: bytes) -> str:
 
 def _docstring_lines(data: bytes) -> set[int]:
     try:
-        tree = ast.parse(data)
+        tree = parse(data)
     except (SyntaxError, ValueError):
         return set()
     lines: set[int] = set()

@@ -48,6 +48,7 @@ class Admission:
     @contextmanager
     def seat(self, group: Hashable, calls: int, context: int) -> Iterator[Seat]:
         self._seats.append(seat := Seat(self, group, calls, context))
+        self._admit()  # its first request may be for a score
         try:
             yield seat
         finally:

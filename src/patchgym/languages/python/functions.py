@@ -1,15 +1,23 @@
 """Finds the functions of a Python file."""
 
 import ast
+import threading
 import warnings
 
 from patchgym.languages.protocol import Function
 
+_PARSING = threading.Lock()
+
+
+def parse(code: str | bytes) -> ast.Module:
+    """Without warnings. In CPython 3.11, two threads that parse at once can get a SystemError."""
+    with _PARSING, warnings.catch_warnings(action="ignore"):
+        return ast.parse(code)
+
 
 def _parse(data: bytes) -> ast.Module | None:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(data)
+        return parse(data)
     except (SyntaxError, ValueError, RecursionError):
         return None
 

@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from patchgym.errors import FaultError
 from patchgym.languages.python import inside
+from patchgym.languages.python.functions import parse
 from patchgym.languages.python.inside.channel import read_channel
 from patchgym.languages.python.inside.ids import STATUSES
 from patchgym.languages.runs import Observation, TestJob, execute, files_of, matching, stable, tail
@@ -92,7 +93,7 @@ def _for_python_3_5(path: Path) -> bytes:
         def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
             return ast.Assign([node.target], node.value, lineno=0) if node.value else ast.Pass()
 
-    return ast.unparse(Unannotated().visit(ast.parse(path.read_bytes()))).encode()
+    return ast.unparse(Unannotated().visit(parse(path.read_bytes()))).encode()
 
 
 def _test_files(job: TestJob) -> set[str]:

@@ -6,6 +6,7 @@ import warnings
 from functools import cache
 
 from patchgym.environments.sources import EMPTY, clean_tree
+from patchgym.languages.python.functions import parse
 from patchgym.records import Environment
 from patchgym.tasks.importing.reasons import Skip
 
@@ -21,7 +22,7 @@ def parse_python(code: str, what: str) -> ast.Module:
     try:
         with warnings.catch_warnings(action="ignore"):
             symtable.symtable(code, what, "exec")  # it finds errors that the parser lets pass
-            return ast.parse(code)
+            return parse(code)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise Skip("malformed", f"{what} is not valid Python: {error}") from None
 

@@ -4,13 +4,13 @@ import ast
 import io
 import re
 import tokenize
-import warnings
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from patchgym.languages.mutation import LINE_END, BugKind
+from patchgym.languages.python.functions import parse
 
 Span = tuple[int, int]
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
@@ -21,11 +21,6 @@ class Edit(NamedTuple):
     kind: BugKind
     span: Span
     replacement: str
-
-
-def parse(text: str | bytes) -> ast.Module:
-    with warnings.catch_warnings(action="ignore"):
-        return ast.parse(text)
 
 
 class Source:
