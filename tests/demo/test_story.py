@@ -20,7 +20,9 @@ def test_the_demo_in_miniature(tmp_path, model, monkeypatch):
     shown = story.run_demo(out, resume=True)
     assert (list(shown.result.scores), shown.result.hint) == (["search", "start", "step 1"], "none")
     assert f"patchgym fix {out / 'checkout'}" in shown.repair
-    attempts = {row["phase"]: row.get("attempts") for row in RunFolder(out).episodes(outcomes=False)}
+    attempts = {
+        row["phase"]: row.get("attempts") for row in RunFolder(out).episodes(outcomes=False)
+    }
     assert attempts["eval"] and not attempts["train"]
     assert story.run_demo(out, resume=True).result == shown.result
     with pytest.raises(InputError, match="--resume"):
