@@ -25,7 +25,7 @@ from patchgym.sampling.settings import EmbeddedSettings
 logger = logging.getLogger(__name__)
 
 _BUCKET_BYTES = 128 << 20
-_BASE_CACHE_TOKENS = 4096
+_BASE_CACHE_TOKENS = 8192
 
 
 def flush_denormals() -> None:
