@@ -66,6 +66,14 @@ def test_the_gate_tells_flat_groups_apart(tmp_path, groups, words):
     assert words in told(tmp_path)["likely_cause"]
 
 
+@pytest.mark.parametrize("agent", ["tool", "repair"])
+@pytest.mark.parametrize("reward", [0, 1])
+def test_a_hint_is_advised_only_for_an_agent_that_reads_it(tmp_path, agent, reward):
+    with start(tmp_path, recipe={"agent": {"name": agent}}) as run:
+        add_step(run, 1, [[reward, reward]])
+    assert ("tasks.hint" in told(tmp_path)["likely_cause"]) == (agent == "tool")
+
+
 def score(resolved, graded=30):
     rate = resolved / graded
     return {"resolved": resolved, "graded": graded, "faults": 0, "score": rate, "reward": rate}

@@ -12,7 +12,7 @@ from patchgym.errors import InputError
 from patchgym.evaluation.baseline import run_baseline
 from patchgym.evaluation.recipes import tables_for_attempts
 from patchgym.evaluation.settings import BaselineSettings
-from patchgym.evaluation.summary import score_episodes
+from patchgym.evaluation.summary import describe_score, score_episodes
 from patchgym.fixing.failures import Request
 from patchgym.fixing.patch import find_fix
 from patchgym.records import Task
@@ -74,7 +74,9 @@ def _baseline(tasks: TaskFile, recipe: Recipe, out: Path) -> dict[str, Any]:
     log.info("scoring `search`, which uses no model, on the same held-out tasks")
     table = {"agent": {"name": "search"}, "attempts": recipe.eval.attempts}
     run_to_end(run_baseline(tasks, BaselineSettings.check(table, "the demo"), out, resume=True))
-    return score_episodes(list(RunFolder(out).episodes(outcomes=False)))
+    score = score_episodes(list(RunFolder(out).episodes(outcomes=False)))
+    log.info("search: %s", describe_score(score))
+    return score
 
 
 def _fix_a_checkout(tasks: TaskFile, recipe: Recipe, out: Path) -> str:

@@ -25,7 +25,7 @@ from patchgym.rollout.runner import Runner
 from patchgym.rollout.setup import needs_model, open_runner
 from patchgym.runs.folder import LogRecord, RunFolder
 from patchgym.runs.keys import Trait, differences, keys_with
-from patchgym.runs.writer import RunWriter, check_free
+from patchgym.runs.writer import RunWriter, check_free, grouping_of
 from patchgym.tasks.selection import Selection
 from patchgym.tasks.store import TaskFile, write_tasks
 
@@ -199,9 +199,7 @@ class _Player:
         await map_bounded(record, list(tasks), 4)
 
     def _record(self, job: Job, outcome: Outcome) -> None:
-        task = job.task
-        fields = {"repo": task.repo, "cluster": task.cluster, "bug_kind": task.bug_kind}
-        self._run.episode(outcome, phase="eval", **fields)
+        self._run.episode(outcome, phase="eval", **grouping_of(job.task))
         self._done += 1
         self._faults += outcome.fault is not None
         self._resolved += bool(outcome.grade and outcome.grade.resolved)

@@ -28,8 +28,6 @@ _CAUSES = {
     "out_of_budget": "ran out of budget. Raise the limits in [budgets]",
     "unchanged": "changed nothing. Set warm_start.steps, or choose another agent.name",
 }
-_TOO_EASY = "The tasks are too easy: use harder ones, or a weaker tasks.hint"
-_TOO_HARD = "The tasks are too hard: raise warm_start.steps, or a stronger tasks.hint"
 
 _MANY_EPISODES = 0.25
 _ENOUGH_GROUPS = 8
@@ -43,6 +41,7 @@ class Diagnosis:
         self._run, algorithm = run, run.algorithm()
         self._compares_episodes = "mixed_groups" in algorithm["gate"]
         self._adapts = run.recipe.get("task_sampler", {}).get("name") == "adaptive"
+        self._reads_hints = str(run.recipe.get("agent", {}).get("name")).lower() != "repair"
         self._table = algorithm.get("table", "grpo")
         rows = (row["values"] for row in run.metric_rows() if row["phase"] == "train")
         self.steps: list[Mapping[str, float]] = [each for each in rows if "reply_tokens" in each]
@@ -69,12 +68,19 @@ class Diagnosis:
             if count >= _MANY_EPISODES * len(played):
                 return f"{count} of {len(played)} episodes {_CAUSES[cause]}"
         if not failed:
-            return f"all {len(played)} episodes passed. {_TOO_EASY}"
+            return f"all {len(played)} episodes passed. {self._remedy(too_easy=True)}"
         if len(failed) == len(played):
-            return f"all {len(played)} episodes failed. {_TOO_HARD}"
+            return f"all {len(played)} episodes failed. {self._remedy(too_easy=False)}"
         if not any(any(group["advantages"]) for group in groups):
             return "each task always passed or always failed. Raise sampling.temperature"
         return "the updates were too small to change a weight. Raise optimizer.learning_rate"
+
+    def _remedy(self, *, too_easy: bool) -> str:
+        if too_easy:
+            other = "a weaker tasks.hint" if self._reads_hints else "fewer agent.tries"
+            return f"The tasks are too easy: use harder ones, or {other}"
+        other = "a stronger tasks.hint" if self._reads_hints else "set guidance.sft_weight"
+        return f"The tasks are too hard: raise warm_start.steps, or {other}"
 
     def _cut_off(self) -> str | None:
         share = self.steps[-1]["cut_off_share"]
@@ -96,7 +102,7 @@ class Diagnosis:
         return (
             f"{flat:.0f} of the last {groups:.0f} groups had equal rewards, and so taught nothing: "
             f"{passed} all passed and {failed} all failed. "
-            f"{_TOO_EASY if passed > failed else _TOO_HARD}{'' if self._adapts else adapt}"
+            f"{self._remedy(too_easy=passed > failed)}{'' if self._adapts else adapt}"
         )
 
     def _entropy(self) -> str | None:

@@ -13,7 +13,7 @@ from typing import Any, Self
 from patchgym import __version__
 from patchgym.errors import InputError
 from patchgym.files import noted_on, replace_file, writing
-from patchgym.records import Outcome
+from patchgym.records import Outcome, Task
 from patchgym.runs.chain import Log, Mark, Walk, encode
 from patchgym.runs.folder import FORMAT, LOGS, Commit, Kind, RunFolder, first_hash
 
@@ -145,6 +145,11 @@ def headline_of(outcome: Outcome) -> dict[str, Any]:
         "seconds": round(sum(outcome.seconds.values()), 3),
         **({} if outcome.attempts is None else {"attempts": outcome.attempts}),
     }
+
+
+def grouping_of(task: Task) -> dict[str, Any]:
+    """What an episode's row needs of its task, for scores to be broken down."""
+    return {"repo": task.repo, "cluster": task.cluster, "bug_kind": task.bug_kind}
 
 
 def check_free(path: Path) -> None:

@@ -20,7 +20,7 @@ from patchgym.records import Outcome, Task, derive_seed
 from patchgym.rollout.groups import Group, reward_mismatches, rollout_metrics, trusted_calls
 from patchgym.runs.folder import RunFolder, file_digests
 from patchgym.runs.sinks import Sinks
-from patchgym.runs.writer import RunWriter
+from patchgym.runs.writer import RunWriter, grouping_of
 from patchgym.tasks.kept import KeptTasks
 from patchgym.tasks.store import TaskFile
 from patchgym.training import checkpoints
@@ -222,10 +222,9 @@ class Run:
         )
 
     def log_episode(self, task: Task, outcome: Outcome, phase: str, step: int, **more: Any) -> None:
-        about = {"repo": task.repo, "cluster": task.cluster, "bug_kind": task.bug_kind}
         more |= {"source": task.source} if task.source else {}
         more |= {"hint": task.hint} if self.recipe.guidance.hints else {}
-        self.folder.episode(outcome, phase=phase, step=step, **about, **more)
+        self.folder.episode(outcome, phase=phase, step=step, **grouping_of(task), **more)
         for fault in filter(None, (*outcome.retried, outcome.fault)):
             self.state.faults[fault.stage] = self.state.faults.get(fault.stage, 0) + 1
 
