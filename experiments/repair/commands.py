@@ -24,6 +24,10 @@ def patchgym(out: Path, *arguments: object) -> None:
         sys.exit(f"{out} was not made; see the end of {log}")
 
 
+def cpu_seconds(out: Path) -> int:
+    return sum(map(int, Path(f"{out}.cpu_seconds").read_text().split()))
+
+
 def sets(values: Mapping[str, object]) -> list[str]:
     pairs = (f"{key}={json.dumps(value, default=str)}" for key, value in values.items())
     return [word for pair in pairs for word in ("--set", pair)]

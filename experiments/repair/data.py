@@ -2,12 +2,13 @@
 
 import ast
 import json
-import os
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from commands import patchgym, sets
+
+from patchgym.concurrency import cores
 
 PROJECTS = tomllib.loads(Path(__file__).with_name("projects.toml").read_text())
 # Kinds whose fix follows from the function alone, and so can be learned without a test.
@@ -22,11 +23,17 @@ NEW_KINDS = (
     "missing_term,extra_term,missing_guard,extra_guard,missing_call,extra_call,"
     "misplaced_statement,several_places"
 )
-HELD_OUT_PROGRAMS, TESTED_PROGRAMS = 110, 160  # of MBPP, in its order
+# MBPP's rows by their use, and the flags that plant tested bugs in them.
+_MBPP = {
+    "held_out": (slice(0, 110), "--bugs 3 --validation 0 --test 1"),
+    "sft": (slice(110, 270), "--bugs 3"),
+    "rl": (slice(270, 400), "--bugs 2"),
+}
+HELD_OUT_PROGRAMS = _MBPP["held_out"][0].stop
 _ALL_TEST = {"validation": 0, "test": 1}
 
 
-def make_examples(out: Path, mbpp: Path) -> None:
+def make_examples(out: Path, mbpp: Path, only: str = "") -> None:
     """Bugs that no test has run: planted ones, and what changed between releases."""
     jobs: dict[str, list[object]] = {}
 
@@ -50,16 +57,18 @@ def make_examples(out: Path, mbpp: Path) -> None:
         if not (file := out / f"{name}.jsonl").exists():
             patchgym(file, "tasks", "examples", *jobs[name])
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(make, sorted(jobs, key=lambda name: name.endswith(".any"))))
+    names = [name for name in jobs if name.startswith(only)]
+    with ThreadPoolExecutor(cores()) as pool:
+        list(pool.map(make, sorted(names, key=lambda name: name.endswith(".any"))))
 
 
-def make_mbpp_tasks(out: Path, mbpp: Path) -> None:
-    """Bugs that tests catch, so that some lessons show a failure."""
-    rows = mbpp.read_text().splitlines(keepends=True)[HELD_OUT_PROGRAMS:][:TESTED_PROGRAMS]
-    (out / "train").mkdir(parents=True, exist_ok=True)
-    (source := out / "train" / "mbpp.rows.json").write_text("".join(rows))
-    _once(out / "train" / "mbpp.jsonl", "tasks", "import", source, "--bugs", 3)
+def make_mbpp_tasks(out: Path, mbpp: Path, use: str) -> Path:
+    """Bugs that tests catch."""
+    rows, flags = _MBPP[use]
+    out.mkdir(parents=True, exist_ok=True)
+    lines = mbpp.read_text().splitlines(keepends=True)[rows]
+    (source := out / f"mbpp.{use}.rows.json").write_text("".join(lines))
+    return _once(out / f"mbpp.{use}.jsonl", "tasks", "import", source, *flags.split())
 
 
 def plant_in_projects(out: Path) -> list[Path]:

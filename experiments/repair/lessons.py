@@ -4,9 +4,10 @@ import builtins
 import keyword
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from patchgym import Task
 from patchgym.patches import apply_patch, parse_patch
@@ -22,6 +23,14 @@ _KNOWN = {*keyword.kwlist, *vars(builtins)}
 _MOST_CHARS = 600  # of a function's code: a longer one costs more and teaches no more
 
 
+class Source(NamedTuple):
+    """Of the tasks in these files that may be trained on, in one fixed order."""
+
+    files: Iterable[Path]
+    most: int
+    skipped: int = 0
+
+
 class Copies:
     """Finds near copies of a benchmark's programs, however their variables are named."""
 
@@ -33,27 +42,35 @@ class Copies:
         return any(len(own & each) >= _COPY * len(own | each) > 0 for each in self._programs)
 
 
-def join(out: Path, files: Iterable[Path]) -> None:
+def join(out: Path, files: Iterable[Path], kinds: Container[str] | None = None) -> None:
     if not out.exists():
-        write_tasks(out, _shuffled(_tasks(files, "test")))
+        write_tasks(out, _shuffled(_of_kinds(_tasks(files, "test"), kinds)))
 
 
-def join_lessons(out: Path, sources: Iterable[tuple[Iterable[Path], int]], copies: Copies) -> None:
-    """Of each source's files, so many tasks that may be trained on."""
+def join_lessons(
+    out: Path, sources: Iterable[Source], copies: Copies, kinds: Container[str] | None = None
+) -> None:
     if out.exists():
         return
     dropped: Counter[str] = Counter()
-    kept = [
+    drawn = (
         task
-        for files, most in sources
-        for task in islice(_fit(_shuffled(_tasks(files, "train")), copies, dropped), most)
-    ]
+        for files, most, skipped in sources
+        for task in islice(
+            _fit(_shuffled(_tasks(files, "train")), copies, dropped), skipped, skipped + most
+        )
+    )
+    kept = list(_of_kinds(drawn, kinds))
     manifest = {"dropped": dropped, "repos": len({task.repo for task in kept})}
     write_tasks(out, _shuffled(kept), manifest)
 
 
 def _tasks(files: Iterable[Path], split: str) -> Iterator[Task]:
     return (task for file in files for task in TaskFile(file) if task.split == split)
+
+
+def _of_kinds(tasks: Iterable[Task], kinds: Container[str] | None) -> Iterator[Task]:
+    return (task for task in tasks if kinds is None or task.bug_kind in kinds)
 
 
 def _shuffled(tasks: Iterable[Task]) -> list[Task]:

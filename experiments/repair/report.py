@@ -1,6 +1,7 @@
-"""One test's table, in Markdown, from its evaluations and the gate."""
+"""Tables in Markdown, from evaluations and the gate."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from patchgym import Outcome
@@ -17,21 +18,26 @@ def report(folder: Path) -> str:
     rows = [(folder.name, *runs, *(f"gate against {name}" for name in BASELINES))]
     for within in (1, 4, 16):
         if within <= runs["trained"].recipe["attempts"]:
-            scores = (_score(run, within) for run in runs.values())
-            verdicts = (_verdict(folder / name, folder / "trained", within) for name in BASELINES)
+            scores = (score(folder / name, within) for name in runs)
+            verdicts = (verdict(folder / name, folder / "trained", within) for name in BASELINES)
             rows.append((f"within {within}", *scores, *verdicts))
     rows.append(("the gold patch", *map(_gold, runs.values()), "", ""))
+    return table(rows)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
     lines = [f"| {' | '.join(row)} |" for row in rows]
     return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:], ""])
 
 
-def _score(run: RunFolder, within: int) -> str:
-    figures = figures_of(list(tally(run.episodes(outcomes=False), within).values()))
+def score(evaluation: Path, within: int) -> str:
+    episodes = RunFolder(evaluation).episodes(outcomes=False)
+    figures = figures_of(list(tally(episodes, within).values()))
     low, high = figures["interval"]
     return f"{figures['score']:.1%} ({low * 100:.0f} to {high * 100:.0f})"
 
 
-def _verdict(base: Path, new: Path, within: int) -> str:
+def verdict(base: Path, new: Path, within: int) -> str:
     gate = gate_pair(base, new, within)
     if "reasons" in gate:
         return "; ".join(gate["reasons"])

@@ -1,4 +1,4 @@
-"""Trains the bundled adapter, and scores it beside two baselines. docs/result.md has the method.
+"""Trains the bundled adapter, scores it beside two baselines, and tries RL. See docs/result.md.
 
 Whatever has been made is kept, so the same command resumes, and an edited recipe needs a new --out.
 """
@@ -9,8 +9,10 @@ from pathlib import Path
 
 import data
 from commands import patchgym, sets
-from lessons import Copies, join, join_lessons
+from lessons import Copies, Source, join, join_lessons
 from report import report
+from rl_or_sft import Comparison
+from tool_agent import train_tool_agent
 
 from patchgym.tasks.store import TaskFile
 
@@ -21,7 +23,7 @@ LESSONS = {
     "examples/algorithmic/*.jsonl": 4200,
     "examples/general/*.jsonl": 2400,
     "examples/releases/*.jsonl": 300,
-    "tasks/train/mbpp.jsonl": 320,
+    "tasks/mbpp.sft.jsonl": 320,
 }
 # The untrained model cannot write the agent's diffs, so it judges every edit by naturalness alone.
 UNTRAINED = {
@@ -29,18 +31,38 @@ UNTRAINED = {
     "agent.samples": 0, "sampling.max_tokens": 1,
 }  # fmt: skip
 ATTEMPTS = {"humanevalfix": 16, "planted": 4, "mined": 4}
+STAGES = (*ATTEMPTS, "rl", "tool")
 
 
 def train(out: Path, public: Path) -> Path:
     if not ((run := out / "sft") / "model").exists():
         data.make_examples(out / "examples", public / "mbpp.jsonl")
-        data.make_mbpp_tasks(out / "tasks", public / "mbpp.jsonl")
-        sources = [(sorted(out.glob(pattern)), most) for pattern, most in LESSONS.items()]
-        copies = Copies(TaskFile(make_tasks("humanevalfix", out, public, [])))
-        join_lessons(lessons := out / "lessons.jsonl", sources, copies)
+        data.make_mbpp_tasks(out / "tasks", public / "mbpp.jsonl", "sft")
+        sources = [Source(sorted(out.glob(pattern)), most) for pattern, most in LESSONS.items()]
+        join_lessons(lessons := out / "lessons.jsonl", sources, copies_of(out, public))
         recipe = Path(__file__).with_name("sft.toml")
         patchgym(run, "train", recipe, "--resume", *sets({"tasks.path": lessons}))
     return run
+
+
+def copies_of(out: Path, public: Path) -> Copies:
+    return Copies(TaskFile(make_tasks("humanevalfix", out, public, [])))
+
+
+def comparison(out: Path, public: Path, model: str | Path) -> Comparison:
+    """On small bugs in MBPP's programs. With all kinds, nearly every group fails whole."""
+    mbpp, copies, own = public / "mbpp.jsonl", copies_of(out, public), out / "rl"
+    held_out, tested = (data.make_mbpp_tasks(out / "tasks", mbpp, at) for at in ("held_out", "rl"))
+    data.make_examples(out / "examples", mbpp, only="mbpp")
+    pattern = "examples/mbpp/*.jsonl"
+    unseen = Source(sorted(out.glob(pattern)), 4000, skipped=LESSONS[pattern])
+    own.mkdir(exist_ok=True)
+    kinds = data.SMALL_KINDS.split(",")
+    files = [own / f"{name}.jsonl" for name in ("tested", "lessons", "held_out")]
+    join_lessons(files[0], [Source([tested], 400)], copies, kinds)
+    join_lessons(files[1], [Source([tested], 400), unseen], copies, kinds)
+    join(files[2], [held_out], kinds)
+    return Comparison(own, model, *files)
 
 
 def make_tasks(test: str, out: Path, public: Path, histories: list[Path]) -> Path:
@@ -67,23 +89,29 @@ def score(tasks: Path, model: str | Path, out: Path, attempts: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="holds mbpp.jsonl and humanevalpack-python.jsonl")
+    parser.add_argument("data", type=Path, help="the folder of the public datasets")
     parser.add_argument("--out", type=Path, default=Path("runs/repair"))
     parser.add_argument("--model", help="score this model, such as bundled, and train none")
-    parser.add_argument("--test", action="append", choices=list(ATTEMPTS), help="score only these")
+    parser.add_argument("--only", action="append", choices=STAGES, help="run only these stages")
     parser.add_argument("--history", action="append", type=Path, help="a clone to mine fixes from")
     given = parser.parse_args()
-    tests = given.test or [test for test in ATTEMPTS if test != "mined" or given.history]
-    if ("mined" in tests) != bool(given.history):
-        parser.error("--history and the test `mined` need each other")
+    stages = given.only or [stage for stage in STAGES if stage != "mined" or given.history]
+    if ("mined" in stages) != bool(given.history):
+        parser.error("--history and the stage `mined` need each other")
     if seen := [clone for clone in given.history or () if data.is_trained_on(clone)]:
         parser.error(f"{seen[0]} is trained on, and its releases hold its fixes; name another")
     out = given.out.absolute()
-    model = given.model or train(out, given.data)
-    for test in tests:
-        tasks = make_tasks(test, out, given.data, given.history)
-        score(tasks, model, out / "scores" / test, ATTEMPTS[test])
-        print(report(out / "scores" / test), flush=True)
+    for stage in stages:
+        if stage == "tool":
+            print(train_tool_agent(out / stage, given.data / "swesmith-shard.parquet"), flush=True)
+            continue
+        model = given.model or train(out, given.data)
+        if stage == "rl":
+            print(comparison(out, given.data, model).run(), flush=True)
+            continue
+        tasks = make_tasks(stage, out, given.data, given.history)
+        score(tasks, model, out / "scores" / stage, ATTEMPTS[stage])
+        print(report(out / "scores" / stage), flush=True)
 
 
 if __name__ == "__main__":
