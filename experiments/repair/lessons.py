@@ -4,7 +4,7 @@ import builtins
 import keyword
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +21,9 @@ _SHINGLE = 5  # tokens
 _COPY = 0.5  # the Jaccard index of two functions' shingles
 _KNOWN = {*keyword.kwlist, *vars(builtins)}
 _MOST_CHARS = 600  # of a function's code: a longer one costs more and teaches no more
+_QUICK_CPU_S = 1.0
+
+Choice = Callable[[Task], Task | None]
 
 
 class Source(NamedTuple):
@@ -42,13 +45,13 @@ class Copies:
         return any(len(own & each) >= _COPY * len(own | each) > 0 for each in self._programs)
 
 
-def join(out: Path, files: Iterable[Path], kinds: Container[str] | None = None) -> None:
+def join(out: Path, files: Iterable[Path], choice: Choice | None = None) -> None:
     if not out.exists():
-        write_tasks(out, _shuffled(_of_kinds(_tasks(files, "test"), kinds)))
+        write_tasks(out, _shuffled(_chosen(_tasks(files, "test"), choice)))
 
 
 def join_lessons(
-    out: Path, sources: Iterable[Source], copies: Copies, kinds: Container[str] | None = None
+    out: Path, sources: Iterable[Source], copies: Copies, choice: Choice | None = None
 ) -> None:
     if out.exists():
         return
@@ -60,7 +63,7 @@ def join_lessons(
             _fit(_shuffled(_tasks(files, "train")), copies, dropped), skipped, skipped + most
         )
     )
-    kept = list(_of_kinds(drawn, kinds))
+    kept = list(_chosen(drawn, choice))
     manifest = {"dropped": dropped, "repos": len({task.repo for task in kept})}
     write_tasks(out, _shuffled(kept), manifest)
 
@@ -69,8 +72,18 @@ def _tasks(files: Iterable[Path], split: str) -> Iterator[Task]:
     return (task for file in files for task in TaskFile(file) if task.split == split)
 
 
-def _of_kinds(tasks: Iterable[Task], kinds: Container[str] | None) -> Iterator[Task]:
-    return (task for task in tasks if kinds is None or task.bug_kind in kinds)
+def quick(kinds: Container[str]) -> Choice:
+    """Tasks of these kinds. MBPP's tests take milliseconds, and endless loops would cost most."""
+
+    def choose(task: Task) -> Task | None:
+        tests = task.tests.model_copy(update={"cpu_s": task.tests.cpu_s and _QUICK_CPU_S})
+        return task.model_copy(update={"tests": tests}) if task.bug_kind in kinds else None
+
+    return choose
+
+
+def _chosen(tasks: Iterable[Task], choice: Choice | None) -> Iterable[Task]:
+    return filter(None, map(choice, tasks)) if choice else tasks
 
 
 def _shuffled(tasks: Iterable[Task]) -> list[Task]:

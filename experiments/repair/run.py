@@ -9,7 +9,7 @@ from pathlib import Path
 
 import data
 from commands import patchgym, sets
-from lessons import Copies, Source, join, join_lessons
+from lessons import Copies, Source, join, join_lessons, quick
 from report import report
 from rl_or_sft import Comparison
 from tool_agent import train_tool_agent
@@ -57,11 +57,11 @@ def comparison(out: Path, public: Path, model: str | Path) -> Comparison:
     pattern = "examples/mbpp/*.jsonl"
     unseen = Source(sorted(out.glob(pattern)), 4000, skipped=LESSONS[pattern])
     own.mkdir(exist_ok=True)
-    kinds = data.SMALL_KINDS.split(",")
+    small = quick(data.SMALL_KINDS.split(","))
     files = [own / f"{name}.jsonl" for name in ("tested", "lessons", "held_out")]
-    join_lessons(files[0], [Source([tested], 400)], copies, kinds)
-    join_lessons(files[1], [Source([tested], 400), unseen], copies, kinds)
-    join(files[2], [held_out], kinds)
+    join_lessons(files[0], [Source([tested], 400)], copies, small)
+    join_lessons(files[1], [Source([tested], 400), unseen], copies, small)
+    join(files[2], [held_out], small)
     return Comparison(own, model, *files)
 
 
