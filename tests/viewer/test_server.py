@@ -1,3 +1,5 @@
+import shutil
+
 import httpx
 import pytest
 from support.browser import serving
@@ -51,3 +53,16 @@ def test_runs_of_one_name_are_told_apart(tmp_path):
 def test_an_export_never_overwrites_a_log(tmp_path):
     with pytest.raises(InputError, match=r"ends in .html"):
         export_page([Feed(training_run(tmp_path))], tmp_path / "events.jsonl")
+
+
+def test_neither_a_copy_nor_a_new_run_in_the_same_folder_passes_for_the_run(tmp_path):
+    run = training_run(tmp_path / "run", groups=[[0, 0]])
+    with serving(run) as server, serving(shutil.copytree(run, tmp_path / "copy")) as other:
+        asked = f"runs/0?of={server.identity}"
+        assert httpx.get(server.url + asked).status_code == 200
+        assert httpx.get(other.url + asked).status_code == 410
+        shutil.rmtree(run)
+        assert httpx.get(server.url + asked).status_code == 409
+        training_run(run, steps=1, groups=[[1, 1]])
+        assert httpx.get(server.url + asked).status_code == 410
+        assert len(httpx.get(f"{server.url}runs/0").json()["episodes"]) == 2

@@ -5,7 +5,9 @@ import gzip
 import hashlib
 import re
 import sys
+import threading
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.resources import files
@@ -17,6 +19,7 @@ from urllib.parse import parse_qs
 from patchgym.errors import InputError, PatchgymError
 from patchgym.files import replace_file
 from patchgym.runs.chain import encode
+from patchgym.runs.folder import RunFolder
 from patchgym.viewer.feed import Feed, names_of
 
 _SCRIPTS = (
@@ -80,15 +83,27 @@ def _page(data: str) -> bytes:
 
 class Server(ThreadingHTTPServer):
     def __init__(self, feeds: Sequence[Feed], port: int = 0) -> None:
-        self.feeds = feeds
-        self.identity = "-".join(feed.run.root[:16] for feed in feeds)
-        setup = {"names": names_of(feeds), "live": True, "identity": self.identity}
-        self.page = _page(_block("setup", encode(setup)))
+        self._lock = threading.Lock()
+        self._serve(feeds)
         try:
             super().__init__(("127.0.0.1", port), _Handler)
         except OSError as error:
             raise InputError(f"--port {port}: {error.strerror}; choose another, or 0") from None
         self.url = f"http://127.0.0.1:{self.server_port}/"
+
+    def renew(self) -> None:
+        """A folder may have been removed, and another run started in its place."""
+        with self._lock, suppress(InputError, OSError):  # until then, its feed tells what is wrong
+            if any(RunFolder(feed.run.path).root != feed.run.root for feed in self.feeds):
+                self._serve([Feed(feed.run.path) for feed in self.feeds])
+
+    def _serve(self, feeds: Sequence[Feed]) -> None:
+        # A copy of a run has the same root, and may have been resumed in another way.
+        served = ascii([(feed.run.root, feed.run.path.resolve()) for feed in feeds])
+        self.identity = hashlib.sha256(served.encode()).hexdigest()[:16]
+        self.feeds = feeds
+        setup = {"names": names_of(feeds), "live": True, "identity": self.identity}
+        self.page = _page(_block("setup", encode(setup)))
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         if not isinstance(sys.exception(), ConnectionError):  # a closed tab is no error
@@ -102,6 +117,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
+        self.server.renew()
         if not _LOOPBACK.fullmatch(self.headers.get("Host", "")):
             self._send(HTTPStatus.FORBIDDEN, "text/plain", b"open this page as 127.0.0.1")
         elif path == "/":
