@@ -66,3 +66,14 @@ def test_neither_a_copy_nor_a_new_run_in_the_same_folder_passes_for_the_run(tmp_
         training_run(run, steps=1, groups=[[1, 1]])
         assert httpx.get(server.url + asked).status_code == 410
         assert len(httpx.get(f"{server.url}runs/0").json()["episodes"]) == 2
+
+
+def test_a_stray_line_does_not_shift_what_a_resume_took_back(tmp_path):
+    with start(tmp_path) as run:
+        add_step(run, 1, [[1, 0]])
+        commit = run.commit()
+        add_step(run, 2, [[1, 0]])
+        run.rewind(commit)
+    path = run.log_path("episodes")
+    path.write_text("junk\n" + path.read_text())
+    assert Feed(tmp_path).overview()["void"] == [4, 5]

@@ -53,12 +53,14 @@ class Feed:
         with self._lock:
             for line in chain.lines(self.run.log_path("episodes"), self._offsets[-1]):
                 if row := self._parse("episodes", len(self._offsets), headline(line), _NEEDED):
-                    self._headlines.append(row | {"n": len(self._offsets)})
+                    self._headlines.append(row | {"n": len(self._offsets), "record": row["n"]})
                 self._offsets.append(self._offsets[-1] + len(line))
-            headlines, void = list(self._headlines), self._void("episodes")
+            headlines, taken_back = list(self._headlines), self._void("episodes")
             events = [e for e in self._live("events", {"kind"}) if e["kind"] not in _BOOKKEEPING]
             metrics = self._live("metrics", {"phase", "step", "values"})
             damaged = list(self._damaged.values())
+        # An episode goes by its line, which after damage need not be its record's number.
+        void = {row["n"] for row in headlines if row["record"] in taken_back}
         changed = [event["recipe"] for event in events if event["kind"] == "recipe_changed"]
         return {
             "kind": self.run.kind,
