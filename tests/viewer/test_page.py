@@ -354,3 +354,27 @@ def test_real_runs_of_other_algorithms_also_after_a_resume(
     expect(page.locator(".fact")).to_contain_text([algorithm.upper(), "2 steps", "1 resume"])
     expect(page.get_by_role("img", name=chart, exact=True)).to_be_visible()
     expect(page.locator(".score").last).to_contain_text(re.compile(f"after step 2.*{score}"))
+
+
+def test_gains_count_from_the_baseline_and_their_list_comes_into_view(page, tmp_path):
+    model = evaluation(tmp_path / "model", [[1], [1], [1]])
+    page.set_viewport_size({"width": 390, "height": 400})
+    open_export(page, model, evaluation(tmp_path / "search", [[0], [0], [1]], agent="search"))
+    expect(page.locator(".compare button")).to_have_text(["2 gained", "0 lost"])
+    expect(page.locator(".compare .c1")).to_have_text("From")
+    expect(page.locator("h1.c1")).to_have_text("search")
+    page.click("#list-gained")
+    expect(page.locator(".row").first).to_be_in_viewport()
+
+
+def test_a_live_run_leaves_the_menus_of_the_comparison_in_place(page, tmp_path):
+    with start(tmp_path) as run, serving(tmp_path) as server:
+        for step in (1, 2):
+            add_step(run, step, [[1, 0]])
+        visit(page, server.url)
+        page.select_option("#side-before", label="step 1")
+        expect(page.locator("#tally")).to_have_text("No task was graded in both.")
+        option = page.query_selector("#side-before option")
+        run.event("warning", message="News.")
+        expect(page.locator("#warnings")).to_have_text("News.")
+        assert option.evaluate("option => option.isConnected")

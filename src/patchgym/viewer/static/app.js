@@ -6,11 +6,19 @@ const runs = setup.names.map((name, index) => new Run(index, name));
 const browser = new GroupBrowser(runs);
 const drawn = { charts: "", sheet: "" };
 
+/** The list may lie below the window, where a change would go unseen. */
+function showList(filters) {
+  address.go({ ...filters, ...UNCHOSEN });
+  byId("browser").scrollIntoView();
+}
+
 function drawCharts(comparison) {
   const focused = byId("charts").contains(document.activeElement) && document.activeElement.id;
-  const pickStage = (stage) => address.go({ stage, ...UNCHOSEN });
-  const cards = present([comparison.card(), comparison.breakdowns(), curves(runs, pickStage)]);
-  fill(byId("charts"), cards);
+  const pickStage = (stage) => showList({ stage });
+  const cards = present([comparison.breakdowns(), curves(runs, pickStage)]);
+  comparison.showCard();
+  while (byId("compare").nextSibling) byId("compare").nextSibling.remove();
+  byId("charts").append(...cards);
   for (const card of cards) card.draw?.();
   if (focused) byId(focused)?.focus({ preventScroll: true });
 }
@@ -58,6 +66,7 @@ async function follow() {
 
 const closeSheet = () => address.go({ episode: "", recipe: "" });
 
+for (const key of ["before", "after"]) bind(byId(`side-${key}`), key);
 byId("show-recipe").onclick = () => address.go({ recipe: "shown" });
 byId("skip").onclick = () => byId("group").querySelector(".card")?.focus();
 byId("sheet").oncancel = (event) => (event.preventDefault(), closeSheet());

@@ -21,14 +21,15 @@ function meanOverTasks(episodes, measure) {
 }
 
 class Comparison {
-  /** By default, each run's last held-out stage; of one run, that and where its training began. */
+  /** By default, each run's last held-out stage, a baseline first; of one run, also where it began. */
   constructor(runs) {
     this.sides = sidesOf(runs);
     const candidates = (run) => {
       const own = this.sides.filter((side) => side.run === run);
       return own.some((side) => side.heldOut) ? own.filter((side) => side.heldOut) : own.slice(-1);
     };
-    const [ofFirst, ofLast] = [runs[0], runs.at(-1)].map(candidates);
+    const ordered = runs.toSorted((a, b) => isBaseline(b) - isBaseline(a));
+    const [ofFirst, ofLast] = [ordered[0], ordered.at(-1)].map(candidates);
     const earlier = ofFirst.slice(0, -1);
     const began = earlier.find((side) => side.stage === "held out, warm start") ?? earlier[0];
     const chosen = (key) => this.sides.find((side) => side.key === address.get(key));
@@ -47,6 +48,12 @@ class Comparison {
     return after - before;
   }
 
+  /** Sides of different runs have their runs' colours. */
+  colour(key) {
+    const apart = this.before && this.after && this.before.run !== this.after.run;
+    return apart ? colourOf(this[key].run) : key === "before" ? "c0" : "c1";
+  }
+
   isAfter = (group) => group.run === this.after?.run && group.stage === this.after.stage;
 
   /** With a group of either side comes the other side's group on that task. */
@@ -56,34 +63,34 @@ class Comparison {
     return present(this.shown.map((side) => (side === own ? group : side.byTask.get(group.task)?.[0])));
   }
 
-  card() {
-    if (this.sides.length < 2) return null;
-    const picker = (key, label) => {
-      const select = withProps(h("select"), { id: `side-${key}` });
+  /** The card stays in the page and is updated in place, or a live run would close its menus. */
+  showCard() {
+    byId("compare").hidden = this.sides.length < 2;
+    for (const key of ["before", "after"]) {
+      const select = byId(`side-${key}`);
       const options = this.sides.map((side) => [side.key, side.name]);
       offer(select, this[key] ? options : [["", "Choose a stage"], ...options], this[key]?.key ?? "");
-      bind(select, key);
-      return h("label", h(`span.key.${key === "before" ? "c0" : "c1"}`, label), select);
-    };
+      select.previousElementSibling.className = `key ${this.colour(key)}`;
+    }
     const gains = [...(this.after?.byTask.keys() ?? [])].map((task) => this.gain(task));
     const both = gains.filter(Number.isFinite);
     const lister = (result, count) =>
       withProps(h("button", `${count} ${result}`), {
         id: `list-${result}`,
-        onclick: () => address.go({ ...NO_FILTERS, ...UNCHOSEN, result }),
+        onclick: () => showList({ ...NO_FILTERS, result }),
       });
     const tally = [
       lister("gained", both.filter((gain) => gain > 0).length),
       lister("lost", both.filter((gain) => gain < 0).length),
       h("span.quiet", `of ${counted(both.length, "task")} in both`),
     ];
-    const body = h("div.compare", picker("before", "From"), picker("after", "To"), h("p", tally));
-    return h("figure.panel", h("figcaption", h("span", "Compare")), body);
+    fill(byId("tally"), both.length ? tally : this.before && h("span.quiet", "No task was graded in both."));
   }
 
   breakdowns() {
     const sides = this.shown.filter((side) => side.heldOut || address.get("after"));
-    const colour = (side) => (side === this.before || sides.length === 1 ? "c0" : "c1");
+    const colour = (side) =>
+      sides.length === 1 ? colourOf(side.run) : this.colour(side === this.before ? "before" : "after");
     const table = (title, keyOf, part, fewest = 2) => {
       const groups = sides.map((side) => grouped(side.episodes, keyOf));
       const names = distinct(groups.flatMap((own) => [...own.keys()])).filter(Boolean).sort();
