@@ -378,3 +378,28 @@ def test_a_live_run_leaves_the_menus_of_the_comparison_in_place(page, tmp_path):
         run.event("warning", message="News.")
         expect(page.locator("#warnings")).to_have_text("News.")
         assert option.evaluate("option => option.isConnected")
+
+
+def test_a_score_names_its_attempts_and_faults_and_a_run_without_one_says_so(page, tmp_path):
+    open_export(page, evaluation(tmp_path / "eval", [[1, None]], recipe={"attempts": 4}))
+    expect(page.locator(".score").first).to_contain_text(
+        re.compile("within 4 attempts1 of 1.*1 fault left out")
+    )
+    with start(tmp_path / "new" / "run") as run:
+        run.episode(outcome("e.0", "task", 1), phase="train", step=1)
+    open_export(page, run.path)
+    expect(page.locator(".advice span")).to_have_text("No held-out score yet")
+
+
+def test_a_breakdown_shows_its_rows_with_the_largest_first_and_names_are_whole(page, tmp_path):
+    with start(tmp_path / "a-long-name") as run:
+        for at in range(10):
+            about = {"phase": "eval", "stage": "start", "repo": f"owner__project{min(at, 8)}"}
+            run.episode(outcome(f"{at}.0", f"task{at}", 1), **about)
+        add_step(run, 1, [[1, 0]])
+    open_export(page, run.path, run.path)
+    expect(page.locator(".meters > span").first).to_have_text("owner__project8")
+    fits = "all => all.every(each => each.scrollWidth <= each.clientWidth)"
+    assert page.locator("figcaption > span").evaluate_all(fits)
+    open_export(page, run.path)
+    assert page.locator(".meters").evaluate("rows => rows.scrollHeight <= rows.clientHeight")

@@ -14,7 +14,7 @@ from typing import Any
 
 from patchgym.errors import InputError
 from patchgym.evaluation.statistics import rate
-from patchgym.evaluation.summary import tally
+from patchgym.evaluation.summary import latest, tally
 from patchgym.runs import chain
 from patchgym.runs.folder import LOGS, LogRecord, RunFolder, headline
 from patchgym.viewer.episodes import readable, searchable
@@ -143,6 +143,7 @@ def _scores(headlines: Sequence[LogRecord]) -> list[dict[str, Any]]:
             graded = sum(task.graded for task in tasks)
             estimate = rate([task.score for task in tasks], [t.cluster for t in tasks], graded)
             counts = {"resolved": sum(task.resolved for task in tasks), "graded": graded}
+            counts["faults"] = sum(row["fault"] is not None for row in latest(rows))
             reward = fmean(fmean(task.rewards) for task in tasks)
             scores.append({"stage": stage, **counts, **estimate._asdict(), "reward": reward})
     return scores

@@ -1,6 +1,7 @@
 // Small SVG charts. A series is {name, colour, points: [[x, y], ...]}; a colour is a CSS class.
 
 const MARGIN = { left: 42, right: 16, top: 16, bottom: 20 };
+const ROWS_IN_A_CARD = 3; // more meters take the height of two cards
 
 function ticks(low, high, whole) {
   if (high === low) high = low + 1;
@@ -103,7 +104,7 @@ function chart(title, allSeries, options = {}) {
       }),
     );
   onPoint(null);
-  const card = h("figure.panel", h("figcaption", h("span", title), readout), frame);
+  const card = h("figure.panel", h(options.longTitle ? "figcaption.long" : "figcaption", h("span", title), readout), frame);
   card.draw = () => {
     const all = { ...options, title, format, onPoint };
     fill(frame, plot(series, frame.clientWidth, frame.clientHeight, all));
@@ -120,5 +121,7 @@ function meters(title, rows) {
     return h(`div.meter.${colour}`, h("span", filled), h("b", text));
   };
   const lines = rows.map(([name, parts]) => [h("span", name), h("div", parts.map(meter))]);
-  return h("figure.panel", h("figcaption", h("span", title)), h("div.meters", lines));
+  const tall = rows.length > ROWS_IN_A_CARD;
+  const caption = h("figcaption", h("span", title), tall && h("span.readout", h("span.quiet", `${rows.length} in all`)));
+  return h(tall ? "figure.panel.tall" : "figure.panel", caption, h("div.meters", lines));
 }

@@ -91,12 +91,14 @@ class Comparison {
     const sides = this.shown.filter((side) => side.heldOut || address.get("after"));
     const colour = (side) =>
       sides.length === 1 ? colourOf(side.run) : this.colour(side === this.before ? "before" : "after");
-    const table = (title, keyOf, part, fewest = 2) => {
+    const table = (title, keyOf, part, labelOf = String, fewest = 2) => {
       const groups = sides.map((side) => grouped(side.episodes, keyOf));
+      const size = (name) => sum(groups.map((own) => own.get(name)?.length ?? 0));
       const names = distinct(groups.flatMap((own) => [...own.keys()])).filter(Boolean).sort();
+      names.sort((a, b) => size(b) - size(a));
       const parts = (name) =>
         sides.map((side, n) => ({ colour: colour(side), ...part(groups[n].get(name) ?? [], side) }));
-      return names.length >= fewest && meters(title, names.map((name) => [words(name), parts(name)]));
+      return names.length >= fewest && meters(title, names.map((name) => [labelOf(name), parts(name)]));
     };
     const score = (episodes) => {
       const graded = episodes.filter((episode) => !episode.fault);
@@ -108,8 +110,8 @@ class Comparison {
     return [
       table("By source", (episode) => episode.source, score),
       table("By project", (episode) => episode.repo, score),
-      table("By kind of bug", (episode) => episode.bug_kind, score),
-      table("Failures", causeOf, count, 1),
+      table("By kind of bug", (episode) => episode.bug_kind, score, words),
+      table("Failures", causeOf, count, words, 1),
     ];
   }
 }

@@ -39,7 +39,7 @@ function curves(runs, pickStage) {
         colour: `t${n}`,
         points: pointsOf(run, "train", (values) => values[`seconds_${name}`]),
       })),
-      { stacked: true, onPick },
+      { stacked: true, onPick, longTitle: runs.length > 1 },
     );
   const sources = distinct(runs.flatMap((run) => (run.recipe.mix ?? []).map(({ name }) => name)));
   const reward = curve("Reward", "train", (values) => values.reward);

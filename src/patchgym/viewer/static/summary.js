@@ -43,10 +43,12 @@ function notable(scores, merit) {
 }
 
 function scoreTiles(run, isAlone) {
+  const attempts = (run.kind === "eval" ? run.recipe : run.recipe.eval)?.attempts;
+  const budget = attempts > 0 && `, within ${counted(attempts, "attempt")}`;
   const tile = (stage, value, detail) =>
     h(
       "div.score.panel",
-      h(isAlone ? "span.quiet" : `span.key.${colourOf(run)}`, stageName(run, stage)),
+      h(isAlone ? "span.quiet" : `span.key.${colourOf(run)}`, stageName(run, stage), budget),
       h("b", value),
       h("span.quiet", detail),
     );
@@ -58,27 +60,37 @@ function scoreTiles(run, isAlone) {
   }
   const byReward = isRewarded(run.episodes);
   return notable(run.scores, (score) => (byReward ? score.reward : score.value)).map((score) => {
-    const { stage, resolved, graded, value, low, high, reward } = score;
+    const { stage, resolved, graded, value, low, high, reward, faults } = score;
+    const leftOut = faults ? `, ${counted(faults, "fault")} left out` : "";
     if (byReward && !run.scores.some((one) => one.resolved)) {
-      return tile(stage, `reward ${figure(reward)}`, `mean of ${counted(graded, "episode")}`);
+      return tile(stage, `reward ${figure(reward)}`, `mean of ${counted(graded, "episode")}${leftOut}`);
     }
     const interval = `${percent(value)}, 95% interval ${Math.round(100 * low)} to ${percent(high)}`;
     const shaped = Math.abs(reward - value) > 1e-9 ? `, mean reward ${figure(reward)}` : "";
-    return tile(stage, `${resolved} of ${graded}`, interval + shaped);
+    return tile(stage, `${resolved} of ${graded}`, interval + shaped + leftOut);
   });
+}
+
+const advice = (title, ...text) => h("div.score.advice", h("span", title), h("p", text));
+
+function missingScores(runs) {
+  if (runs.some((run) => run.scores.length || run.eventsOf("evaluated").length)) return null;
+  const ended = runs.every((run) => statusOf(run) === "finished");
+  const note = runs.some((run) => run.kind === "train") && "The curves are of training tasks.";
+  return advice(ended ? "No held-out score" : "No held-out score yet", note);
 }
 
 function missingBaseline(runs) {
   const repairs = runs.some((run) => run.scores.length && run.episodes.some((e) => e.repo));
   const has = (run) => isBaseline(run) || run.scores.some((score) => score.stage === "search");
-  const how = "Run `patchgym eval` with `--agent search`, and view both folders.";
-  return repairs && !runs.some(has) && h("div.score.advice", h("span", "No baseline without a model"), how);
+  const how = ["Run ", h("code", "patchgym eval"), " with ", h("code", "--agent search"), ", and view both folders."];
+  return repairs && !runs.some(has) && advice("No baseline to compare with", how);
 }
 
 function showSummary(runs) {
   document.title = `${runs.map((run) => run.name).join(" vs ")} · patchgym`;
   fill(byId("runs"), runs.map(runLine));
-  fill(byId("scores"), runs.map((run) => scoreTiles(run, runs.length === 1)), missingBaseline(runs));
+  fill(byId("scores"), runs.map((run) => scoreTiles(run, runs.length === 1)), missingScores(runs), missingBaseline(runs));
   const warnings = (run) =>
     [
       ...run.damaged,
