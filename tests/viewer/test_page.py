@@ -403,3 +403,45 @@ def test_a_breakdown_shows_its_rows_with_the_largest_first_and_names_are_whole(p
     assert page.locator("figcaption > span").evaluate_all(fits)
     open_export(page, run.path)
     assert page.locator(".meters").evaluate("rows => rows.scrollHeight <= rows.clientHeight")
+
+
+def test_an_episode_of_failed_tries_says_so_and_gives_each_report_once(page, tmp_path):
+    played = outcome("e.0", "task", 0)
+    [call] = played.episode.calls
+    turn = ({"role": "user", "content": "It still fails. Go on."}, call.turn[-1])
+    calls = call, call.model_copy(update={"continues": 0, "turn": turn})
+    tries = Try(call=0, passed=False, report="It still fails."), Try(call=1, report="No such line.")
+    grade = Grade(reward=0, reason="not_found")
+    with start(tmp_path / "run") as run:
+        run.episode(changed(played, calls=calls, tries=tries, grade=grade), phase="train", step=1)
+    open_export(page, run.path)
+    page.click(".card")
+    expect(page.locator(".why b")).to_contain_text("no patch that the agent tried passes")
+    expect(page.locator(".why p")).to_have_text("2 tries: 1 failed the tests, 1 not tested")
+    expect(page.locator(".try pre")).to_have_text(["No such line."])
+
+
+def test_the_keyboard_goes_on_in_a_sorted_list_after_an_episode_is_closed(staged):
+    page = staged
+    page.select_option("#filter-sort", "slowest")
+    page.locator(".row", has_text="120 s").press("Enter")
+    expect(page.locator("dialog")).to_be_visible()
+    page.keyboard.press("Escape")
+    expect(page.locator(".row.chosen")).to_be_focused()
+    page.keyboard.press("ArrowDown")
+    expect(page.locator(".row").nth(1)).to_be_focused()
+    page.fill("#filter-text", "test_total[1]")
+    expect(page.locator(".empty")).to_contain_text("passing tests are not searched")
+
+
+def test_a_long_id_wraps_between_its_parts(page, tmp_path):
+    with start(tmp_path / "run") as run:
+        task = "jaraco__inflect.c079a96a.func_basic__m7t7bx90m7t7bx90"
+        run.episode(outcome("e.0", task, 1), phase="train", step=1)
+    open_export(page, run.path)
+    last_part = """task => {
+        const range = new Range();
+        range.selectNode([...task.childNodes].findLast(node => node.data));
+        return [range.toString(), range.getClientRects().length];
+    }"""
+    assert page.locator(".task").evaluate(last_part) == ["m7t7bx90m7t7bx90", 1]

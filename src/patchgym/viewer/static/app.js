@@ -70,6 +70,11 @@ for (const key of ["before", "after"]) bind(byId(`side-${key}`), key);
 byId("show-recipe").onclick = () => address.go({ recipe: "shown" });
 byId("skip").onclick = () => byId("group").querySelector(".card")?.focus();
 byId("sheet").oncancel = (event) => (event.preventDefault(), closeSheet());
+byId("sheet").onclose = () => {
+  // The row that opened it has been drawn anew, so the browser cannot give the focus back.
+  const lost = document.activeElement === document.body || byId("sheet").contains(document.activeElement);
+  if (lost && !byId("sheet").open) byId("groups").querySelector(".chosen")?.focus({ preventScroll: true });
+};
 byId("sheet").addEventListener("click", (event) => event.target === byId("sheet") && closeSheet());
 onpopstate = onresize = () => document.body.dataset.ready && render();
 onunhandledrejection = (event) => notify(event.reason);

@@ -32,6 +32,9 @@ const words = (name) => String(name).replaceAll("_", " ");
 const percent = (share) => `${Math.round(100 * share)}%`;
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
+/** An id that wraps between its parts, so that the part that differs stays whole. */
+const breakable = (id) => id.split(/(?<=\.|__)/).flatMap((part) => [part, h("wbr")]);
+
 function figure(value) {
   const size = Math.abs(value);
   if (size && size < 0.001) return value.toExponential(1).replace(".0", "");

@@ -28,18 +28,24 @@ function message({ role, content, reasoning_content: thought, tool_calls: calls 
   );
 }
 
-function tryOf({ source, patch, passed, report }) {
+/** A report that the model is `told` next is left to that message. */
+function tryOf({ source, patch, passed, report }, told) {
   const [colour, result] = passed === null ? ["quiet", "not tested"] : passed ? ["resolved", "tests pass"] : ["failed", "tests fail"];
   return h(
     "div.try",
     h("div.verdict", h(`span.pill.${colour}`, result), source && h("span.quiet", source)),
     source && patch && briefDiff(blobText(patch)),
-    report && h("pre", report),
+    report && !told.includes(report) && h("pre", report),
   );
 }
 
 function conversation({ calls, tries }) {
-  const triesAfter = (call) => tries.filter((tried) => tried.call === call).map(tryOf);
+  const toldAfter = (call) =>
+    call !== null && calls[call + 1]?.continues === call ? calls[call + 1].turn.slice(0, -1) : [];
+  const triesAfter = (call) => {
+    const next = toldAfter(call).map(({ content }) => contentText(content)).join("\n");
+    return tries.filter((tried) => tried.call === call).map((tried) => tryOf(tried, next));
+  };
   const told = calls.map(({ turn, continues, tokens: [prompt, sampled], finish, policy_version }, n) => {
     const facts = [
       `${prompt} in, ${sampled} out`,
@@ -90,6 +96,13 @@ const VERDICTS = {
   timed_out: "the tests ran out of time",
   crashed: "the test process ended before the tests did",
   tampered: "the patch tampers with the tests",
+  not_found: "no patch that the agent tried passes the tests",
+  unchanged: "there was no patch to test",
+  duplicate: "the same patch had been tested before",
+  does_not_parse: "the patched code does not parse",
+  bad_patch: "the patch cannot be applied",
+  no_reward: "the test script wrote no reward",
+  unscored: "no reward function gave a score",
   scored: "the sum of the reward functions",
 };
 
@@ -101,6 +114,13 @@ function mishapsOf({ ended, fault }, { calls, submission: { patch, text, files =
     !fault && !patch && !text && !Object.keys(files).length && "nothing changed",
     !fault && ended !== "finished" && (ended === "crashed" ? "the agent crashed" : `out of ${ended}`),
   ]);
+}
+
+function triesOf({ tries }) {
+  const count = (result) => tries.filter(({ passed }) => passed === result).length;
+  const results = [[true, "passed"], [false, "failed the tests"], [null, "not tested"]];
+  const told = results.map(([result, label]) => count(result) > 0 && `${count(result)} ${label}`);
+  return tries.length > 1 && `${tries.length} tries: ${present(told).join(", ")}`;
 }
 
 function reasonFor(episode, body) {
@@ -115,7 +135,8 @@ function reasonFor(episode, body) {
     refused && !fault && `not trained on: ${refused}`,
   ];
   const detail = fault ? body.faults.at(-1).cause : body.detail;
-  return h(`div.why.${resultOf(episode)}`, h("b", lead), h("ul", present(notes).map((note) => h("li", note))), detail && h("pre", detail));
+  const [tries, list] = [triesOf(body), h("ul", present(notes).map((note) => h("li", note)))];
+  return h(`div.why.${resultOf(episode)}`, h("b", lead), tries && h("p.quiet", tries), list, detail && h("pre", detail));
 }
 
 function showEpisode(episode, body) {
@@ -161,7 +182,7 @@ async function episodeCard(episode) {
   const card = h(
     "button.card",
     h("div.verdict", verdictOf(episode)),
-    patch ? briefDiff(blobText(patch)) : h("pre.said", instead || "no change"),
+    patch ? briefDiff(blobText(patch)) : instead && h("pre.said", instead),
     h("div.mishaps.fault", mishapsOf(episode, body).join(", ")),
     h("div.foot", h("span", testCounts(body)), h("span", costOf(episode))),
   );

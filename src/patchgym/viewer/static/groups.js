@@ -140,7 +140,7 @@ class GroupBrowser {
     const dots = (episode ? [episode] : group.episodes.slice(0, 16)).map((one) => h(`i.${resultOf(one)}`));
     const row = h(
       isChosen ? "button.row.chosen" : "button.row",
-      h("span.task", group.task),
+      h("span.task", breakable(group.task)),
       this.#stage(group),
       h("span.dots", episode && h("b", `${figure(episode[column])} ${unit}`), dots),
     );
@@ -166,7 +166,7 @@ class GroupBrowser {
     const section = async (one) =>
       h(
         "section",
-        h("div.group-head", h("h2", one.task), this.#stage(one)),
+        h("div.group-head", h("h2", breakable(one.task)), this.#stage(one)),
         h("div.cards", await Promise.all(one.episodes.slice(0, MOST_CARDS).map(episodeCard))),
         one.episodes.length > MOST_CARDS && h("p.quiet", `The first ${MOST_CARDS} are shown.`),
       );
@@ -176,7 +176,8 @@ class GroupBrowser {
       throw error;
     });
     if (wanted !== this.#drawn.cards) return;
-    const empty = h("p.empty", this.groups.length ? "Nothing matches." : "No episodes.");
+    const scope = address.get("text") && " Prompts, tool output and passing tests are not searched.";
+    const empty = h("p.empty", this.groups.length ? ["Nothing matches.", scope] : "No episodes.");
     fill(byId("group"), group ? [h("div.sides", sections), prompt] : empty);
     if (this.#drawn.group !== group?.key) byId("group").scrollTop = 0;
     this.#drawn.group = group?.key;
