@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from support.made_up_runs import add_step, start
+from support.made_up_runs import add_step, outcome, start
 from support.training import prompt_recipe, puppet, repair_recipe, run_cli, train_metrics
 
 from patchgym import load_recipe, train_recipe
@@ -72,6 +72,19 @@ def test_a_hint_is_advised_only_for_an_agent_that_reads_it(tmp_path, agent, rewa
     with start(tmp_path, recipe={"agent": {"name": agent}}) as run:
         add_step(run, 1, [[reward, reward]])
     assert ("tasks.hint" in told(tmp_path)["likely_cause"]) == (agent == "tool")
+
+
+@pytest.mark.parametrize(
+    ("calls", "cause"), [("x...", None), ("xx..", "unparsed"), ("...x", "unparsed")]
+)
+def test_one_early_slip_among_many_calls_is_not_the_cause(calls, cause):
+    failed = outcome("1", "shop.total", 0)
+    [call] = failed.episode.calls
+    made = tuple(call.model_copy(update={"unparsed": each == "x"}) for each in calls)
+    failed = failed.model_copy(
+        update={"episode": failed.episode.model_copy(update={"calls": made})}
+    )
+    assert (failed.cause, failed.causes) == (cause, ["unparsed"])
 
 
 def score(resolved, graded=30):

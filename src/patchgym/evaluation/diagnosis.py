@@ -63,7 +63,7 @@ class Diagnosis:
         rows = (row for row in self._run.episodes() if row["phase"] == "train")
         played = [Outcome.model_validate(row["outcome"]) for row in rows if not row.get("refused")]
         failed = [each for each in played if each.grade and not each.grade.resolved]
-        causes = Counter(cause for each in failed for cause in each.causes[:1])
+        causes = Counter(each.cause for each in failed if each.cause)
         for cause, count in causes.most_common(1):
             if count >= _MANY_EPISODES * len(played):
                 return f"{count} of {len(played)} episodes {_CAUSES[cause]}"

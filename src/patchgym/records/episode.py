@@ -206,6 +206,19 @@ class Outcome(Record):
         }
         return [cause for cause in CAUSES if applies[cause]]
 
+    @property
+    def cause(self) -> str | None:
+        """Of a failure. A few bad replies among many good ones do not explain it."""
+        if not self.grade or self.grade.resolved:
+            return None
+        calls = self.episode.calls
+        bad = {
+            "cut_off": [call.finish == "length" for call in calls],
+            "unparsed": [call.unparsed for call in calls],
+        }
+        rare = {name for name, each in bad.items() if 2 * sum(each) < len(each) and not each[-1]}
+        return next((cause for cause in self.causes if cause not in rare), None)
+
     @model_validator(mode="after")
     def _grade_or_fault(self) -> Self:
         if (self.grade is None) == (self.fault is None):

@@ -138,7 +138,7 @@ def headline_of(outcome: Outcome) -> dict[str, Any]:
         "reason": grade.reason if grade else None,
         "fault": fault.stage if fault else None,
         "ended": episode.ended,
-        "cause": next(iter(outcome.causes), None) if grade and not grade.resolved else None,
+        "cause": outcome.cause,
         "calls": len(counts),
         "prompt_tokens": sum(prompt for prompt, _ in counts),
         "sampled_tokens": sum(sampled for _, sampled in counts),
