@@ -1,12 +1,14 @@
+import asyncio
 import json
 
 import pytest
 from safetensors.torch import load_file
-from support.training import prompt_recipe, repair_recipe
+from support.training import prompt_recipe, puppet, repair_recipe
 
 from patchgym import InputError, load_recipe, train_recipe
 from patchgym.evaluation.gate import explain_run, gate_run
 from patchgym.evaluation.verify import verify
+from patchgym.rollout.runner import Runner
 from patchgym.training.export import export_run
 
 BEST = {"eval.every": 1, "eval.keep_best": True, "eval.patience": 3}
@@ -43,3 +45,19 @@ def test_the_test_split_never_chooses_a_step(tmp_path, model):
     with pytest.raises(InputError, match="choose by the validation split"):
         train_recipe(recipe, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_an_early_stop_does_not_wait_for_groups_that_started_ahead(tmp_path, model, monkeypatch):
+    run, waited = Runner.run, []
+
+    async def slow_after_the_first_step(runner, jobs, actor, **options):
+        if jobs[0].id.startswith("000001."):
+            await asyncio.sleep(20)
+            waited.append(jobs[0].id)
+        return await run(runner, jobs, actor, **options)
+
+    monkeypatch.setattr(Runner, "run", slow_after_the_first_step)
+    changes = {"deterministic": False, "train.max_staleness": 1, "train.batch_size": 1}
+    changes |= {"eval.every": 1, "eval.patience": 1, "data.eval_fraction": 0.3}
+    recipe = load_recipe(prompt_recipe(tmp_path, model, puppet({}) | changes))
+    assert (train_recipe(recipe, tmp_path / "run").steps, waited) == (1, [])

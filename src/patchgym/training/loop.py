@@ -63,6 +63,8 @@ class Loop:
                     await self.take_steps(self._warm_start(), lambda: run.is_warming)
                     run.checkpoint()
                 await self.take_steps(main, lambda: not run.is_over)
+                if isinstance(main.source, AsyncRollouts):
+                    main.source.cancel()  # after an early stop, the task group would await them
 
     async def take_steps(self, stage: Stage, unfinished: Callable[[], bool]) -> None:
         samples = stage.algorithm.takes == "rollouts"

@@ -91,3 +91,8 @@ class AsyncRollouts(Rollouts):
                 for job, outcome in zip(jobs, await playing, strict=True):
                     progress(job, outcome)
         return [(jobs, playing.result()) for jobs, playing in oldest]
+
+    def cancel(self) -> None:
+        """Give up the groups that have started for later steps."""
+        for _, playing in self._started:
+            playing.cancel()
