@@ -9,12 +9,13 @@ from functools import partial
 import anthropic
 import openai
 import pytest
-from support.tiny_models import tiny_model
+from support.tiny_models import tiny_model, tiny_tokenizer
 from support.training import command
 from typer.testing import CliRunner
 
 from patchgym.cli.main import app
 from patchgym.errors import InputError
+from patchgym.gateway import serving
 from patchgym.records import Call
 
 GO = [{"role": "user", "content": "Go"}]
@@ -70,3 +71,19 @@ def test_bad_flags_are_refused_before_anything_loads(flags, cause, tmp_path):
         flags = [flag.format(taken=other.getsockname()[1]) for flag in flags]
         arguments = ["serve", "--model", str(tmp_path / "absent"), "--port", "0", *flags]
         CliRunner().invoke(app, arguments, env={"PATCHGYM_API_KEY": None}, catch_exceptions=False)
+
+
+async def test_a_reply_ends_at_the_models_own_stop_tokens(tmp_path, monkeypatch):
+    def responder(sampler, chat, *_):
+        raise LookupError(chat.stop_ids)
+
+    stop = tiny_tokenizer().convert_tokens_to_ids("<|im_start|>")
+    model = tiny_model(tmp_path)
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [stop]}))
+    monkeypatch.setattr(serving, "ServingResponder", responder)
+    table = {"model": {"name": str(model), "threads": 1}, "sampler": {"name": "embedded"}}
+    with pytest.raises(LookupError) as caught:
+        await serving.serve_until_stopped(
+            serving.ServeSettings.check(table, "serve"), "127.0.0.1", 0, None, None, print
+        )
+    assert stop in caught.value.args[0]

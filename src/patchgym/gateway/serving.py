@@ -160,10 +160,10 @@ async def serve_until_stopped(
     async with AsyncExitStack() as stack:
         log = stack.enter_context(calls.open("a", encoding="utf-8")) if calls else None
         from patchgym.models.hardware import apply_hardware  # imports torch
-        from patchgym.models.loading import load_config, load_tokenizer
+        from patchgym.models.loading import load_config, load_stop_ids, load_tokenizer
 
         loaded = apply_hardware(settings.model, deterministic=False)
-        chat = Chat(load_tokenizer(loaded), settings.chat)
+        chat = Chat(load_tokenizer(loaded), settings.chat, load_stop_ids(loaded))
         longest = getattr(load_config(loaded), "max_position_embeddings", settings.context)
         sampler: Sampler = plugins.build("sampler", settings.sampler, loaded)
         await stack.enter_async_context(cleaning_up(sampler.close))
