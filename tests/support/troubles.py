@@ -33,7 +33,7 @@ def no_room_for_the_model():
     def failing(*arguments):
         raise SafetensorError("Error while serializing: I/O error: No space (os error 28)")
 
-    lora.save_file = failing
+    lora.save_tensors = failing
 
 
 def no_memory_in_the_second_update():
