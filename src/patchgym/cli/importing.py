@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from patchgym.cli.bench import RecipeFlag, bench_tables
+from patchgym.cli.examples import kinds_named
 from patchgym.cli.output import JsonFlag, SetFlag, check_tasks_out, finish
 
 _SUBSET, _SOURCE, _SPLITS = "Subset", "Running without the rows' image", "Splits"
@@ -89,7 +90,7 @@ def import_tasks(
         "test": test,
         "split_by": split_by.lower(),
         "bugs": bugs,
-        "kinds": [name.strip().lower() for each in kinds or () for name in each.split(",")],
+        "kinds": kinds_named(kinds) if kinds else [],
     }
     settings = ImportSettings.check(table, "tasks import")
     check_tasks_out(out)

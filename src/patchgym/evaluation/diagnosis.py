@@ -120,7 +120,7 @@ class Diagnosis:
 
 def falling_score(scores: Scores) -> dict[str, str]:
     """A finding, if the latest is below the score before the first step, or well below the best."""
-    merits = {stage: merit(score) or () for stage, score in since_start(scores).items()}
+    merits = merits_since_start(scores)
     if len(merits) < 2:
         return {}
     first, *_, last = merits
@@ -136,7 +136,7 @@ def falling_score(scores: Scores) -> dict[str, str]:
 
 
 def movement(scores: Scores) -> str:
-    merits = {stage: merit(score) or () for stage, score in since_start(scores).items()}
+    merits = merits_since_start(scores)
     if len(merits) < 2:
         return "not measured, so nothing says that the model is better"
     first, *_, last = merits
@@ -147,11 +147,11 @@ def movement(scores: Scores) -> str:
     )
 
 
-def since_start(scores: Scores) -> Scores:
+def merits_since_start(scores: Scores) -> dict[str, tuple[float, ...]]:
     """The results that compare: from the last before the first step, which is the warm start's."""
     first = "warm_start" if "warm_start" in scores else "start"
     stages = [stage for stage in scores if stage == first or stage.startswith("step ")]
-    return {stage: scores[stage] for stage in stages if merit(scores[stage])}
+    return {stage: found for stage in stages if (found := merit(scores[stage]))}
 
 
 def _from_to(scores: Scores, *stages: str) -> str:

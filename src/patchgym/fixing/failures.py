@@ -60,7 +60,8 @@ async def find_failures(request: Request, bench: Workbench) -> Failures:
         first, second = await map_bounded(lambda _: run(), range(2), 2)
     _check_run(request, first)
     chosen = _chosen(request, first)
-    failing, passing = (_in_both(first, second, *kind) for kind in (("failed", "error"), PASSES))
+    failing = first.with_status("failed", "error") & second.with_status("failed", "error")
+    passing = first.with_status(*PASSES) & second.with_status(*PASSES)
     flaky = chosen & (first.failures.keys() | second.failures.keys()) - failing
     failing, unchosen = failing & chosen, len(failing - chosen)
     if first.broken and not (failing or flaky or request.tests):
@@ -102,14 +103,6 @@ async def _project(request: Request) -> tuple[Task, Path]:
     name = source_name(source) or "project"
     task = Task(id=name, repo=name, environment=environment, tests=plan.model_copy(update=update))
     return task, tree.path
-
-
-def _in_both(first: Observation, second: Observation, *statuses: str) -> set[str]:
-    return {
-        test
-        for test, status in first.statuses.items()
-        if status in statuses and second.statuses.get(test) in statuses
-    }
 
 
 def _chosen(request: Request, run: Observation) -> set[str]:

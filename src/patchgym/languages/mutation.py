@@ -102,3 +102,9 @@ class Mutation:
 
     def buggy_text(self) -> str:
         return self.text[: self.start] + self.replacement + self.text[self.end :]
+
+
+def alternatives(groups: str) -> dict[str, list[str]]:
+    """`a b, c d` says that a and b are mixed up with each other, and so are c and d."""
+    lists = [group.split() for group in groups.split(",")]
+    return {name: [each for each in names if each != name] for names in lists for name in names}

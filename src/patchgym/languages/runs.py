@@ -92,6 +92,9 @@ class Observation:
         log = tail(result.stderr)
         return cls(timed_out=result.timed_out, status=result.status, log=log, **fields)
 
+    def with_status(self, *statuses: str) -> set[str]:
+        return {test for test, status in self.statuses.items() if status in statuses}
+
     def leave_out(self, patterns: Sequence[str]) -> None:
         for name in filter(re.compile(matching(patterns)).search, [*self.statuses, *self.broken]):
             self.failures.pop(name, None)

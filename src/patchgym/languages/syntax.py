@@ -74,12 +74,6 @@ def replaced(kind: BugKind, node: Node, others: Iterable[str]) -> Iterator[Edit]
     return (Edit(kind, node.start_byte, node.end_byte, other) for other in others)
 
 
-def alternatives(groups: str) -> dict[str, list[str]]:
-    """`a b, c d` says that a and b are mixed up with each other, and so are c and d."""
-    lists = [group.split() for group in groups.split(",")]
-    return {name: [each for each in names if each != name] for names in lists for name in names}
-
-
 class Syntax:
     """One file. If it does not parse, it has no functions."""
 

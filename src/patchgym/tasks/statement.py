@@ -97,7 +97,11 @@ def _common_start(lines: list[str], others: list[str]) -> list[str]:
 
 def _lines_of_fix(task: Task) -> list[str]:
     """What the fix adds, where that is long enough not to turn up by chance."""
-    hunks = [hunk for file in parse_patch(task.fix) for hunk in file.hunks]
-    added = [line[1:] for hunk in hunks for line in hunk.lines if line.startswith(b"+")]
-    texts = [line.decode(errors="replace").strip().removeprefix("return ") for line in added]
+    texts = [line.removeprefix("return ") for line in added_lines(task.fix)]
     return [text for text in texts if len(text) >= 8]
+
+
+def added_lines(patch: bytes) -> list[str]:
+    hunks = (hunk for file in parse_patch(patch) for hunk in file.hunks)
+    added = (line[1:] for hunk in hunks for line in hunk.lines if line.startswith(b"+"))
+    return [line.decode(errors="replace").strip() for line in added]

@@ -67,7 +67,7 @@ class Suite:
         plain: Observation,
     ) -> None:
         self._clean, self._runs, self._covered = clean, runs, covered.covered
-        self.passing = _with_status(covered, "passed") & _with_status(plain, "passed")
+        self.passing = covered.with_status("passed") & plain.with_status("passed")
         self._whole = _Scope(self.passing, plain, clean.tests)
         files = [path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()]
         self.source_files = _source_files(clean, root, [*files, *clean.files], covered)
@@ -92,17 +92,17 @@ class Suite:
             covered = await runs.observe(task, coverage=True)
         _check_patterns(clean, covered)
         _check_clean_run(clean, covered)
-        passed = sorted(_with_status(covered, "passed"))
+        passed = sorted(covered.with_status("passed"))
         tell(doing := f"running the {len(passed)} passing tests of {clean.repo} again")
         with reporting(doing):
             plain = await runs.observe(task, only=passed)
-            if runs.reuses and not _with_status(plain, "passed").issuperset(passed):
+            if runs.reuses and not plain.with_status("passed").issuperset(passed):
                 runs.reuses = False  # the first run may have left something outside the tree
                 await runs.aclose()
                 plain = await runs.observe(task, only=passed)
         _check_clean_run(clean, plain)
         suite = cls(clean, root, runs, covered, plain)
-        if left_out := _with_status(covered, "passed", "failed", "error") - suite.passing:
+        if left_out := covered.with_status("passed", "failed", "error") - suite.passing:
             log.warning(
                 "%d tests of %s fail or vary on the clean tree and are left out:\n%s",
                 *(len(left_out), clean.repo, _causes(left_out, plain.failures | covered.failures)),
@@ -165,25 +165,21 @@ class Suite:
                 if chosen != self.passing:
                     clean = self._clean.model_copy(update={"tests": scope.plan})
                     alone = await self._runs.observe(clean, only=sorted(chosen))
-                    if chosen <= _with_status(alone, "passed"):
+                    if chosen <= alone.with_status("passed"):
                         scope = _Scope(chosen, alone, scope.base)
                 self._scopes[files] = scope
         return self._scopes[files]
 
 
-def _with_status(run: Observation, *statuses: str) -> set[str]:
-    return {test for test, status in run.statuses.items() if status in statuses}
-
-
 def _failing(run: Observation) -> set[str]:
-    return _with_status(run, "failed", "error")
+    return run.with_status("failed", "error")
 
 
 def _verdict(run: Observation, tests: Collection[str]) -> Dropped | None:
     # Whether a loop that fills memory meets that limit or the leash first is a race.
     if run.timed_out or any("MemoryError" in text for text in run.failures.values()):
         return "endless"
-    if not _with_status(run, "passed", "failed", "error").issuperset(tests):
+    if not run.with_status("passed", "failed", "error").issuperset(tests):
         return "too destructive"  # it broke an import, ended the process or made tests skip
     return None if _failing(run) else "not caught"
 
@@ -253,7 +249,7 @@ def _check_clean_run(clean: Task, run: Observation) -> None:
     if run.ended != "finished":
         problem = "run out of time" if run.timed_out else "crash"
         raise InputError(f"the tests of {repo} {problem} on the clean tree:\n{run.log}")
-    if _with_status(run, "passed"):
+    if run.with_status("passed"):
         for place, cause in run.broken.items():
             remedy = "; try --require" if is_python else ""
             log.warning("%s does not load and is left out (%s)%s", place, cause, remedy)

@@ -1,8 +1,7 @@
 """The best step of a run by its validation score, and whether it is worth going on."""
 
 from patchgym.config.recipe import EvalSettings
-from patchgym.evaluation.diagnosis import Scores, since_start
-from patchgym.evaluation.summary import merit
+from patchgym.evaluation.diagnosis import Scores, merits_since_start
 
 
 def kept_step(settings: EvalSettings, scores: Scores) -> int | None:
@@ -19,6 +18,6 @@ def is_out_of_patience(settings: EvalSettings, scores: Scores) -> bool:
 
 def _from_the_best(scores: Scores) -> list[str]:
     """Of equally good stages, the first is the best."""
-    merits = {stage: merit(score) or () for stage, score in since_start(scores).items()}
+    merits = merits_since_start(scores)
     stages = list(merits)
     return stages and stages[stages.index(max(stages, key=merits.__getitem__)) :]

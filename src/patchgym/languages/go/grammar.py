@@ -6,11 +6,11 @@ from functools import cached_property
 import tree_sitter_go
 from tree_sitter import Node
 
+from patchgym.languages.mutation import alternatives
 from patchgym.languages.syntax import (
     ATOMS,
     Edit,
     Syntax,
-    alternatives,
     code,
     field,
     parts,

@@ -46,6 +46,6 @@ class Go:
 
 
 def _syntax(path: str, data: bytes) -> "Syntax":
-    from patchgym.languages.go.grammar import GoSyntax  # an image's build has no parser
+    from patchgym.languages.go.grammar import GoSyntax  # grading needs no parser
 
     return GoSyntax(path, data)

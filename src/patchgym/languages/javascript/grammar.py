@@ -7,11 +7,11 @@ import tree_sitter_javascript
 import tree_sitter_typescript
 from tree_sitter import Node
 
+from patchgym.languages.mutation import alternatives
 from patchgym.languages.syntax import (
     ATOMS,
     Edit,
     Syntax,
-    alternatives,
     code,
     field,
     lines_of,

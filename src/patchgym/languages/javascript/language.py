@@ -35,8 +35,6 @@ class JavaScript:
 
 
 def _syntax(path: str, data: bytes) -> "Syntax":
-    from patchgym.languages.javascript.grammar import (
-        JavaScriptSyntax,
-    )  # an image's build has no parser
+    from patchgym.languages.javascript.grammar import JavaScriptSyntax  # grading needs no parser
 
     return JavaScriptSyntax(path, data)

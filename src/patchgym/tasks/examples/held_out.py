@@ -7,7 +7,7 @@ from posixpath import basename
 from patchgym.patches import parse_patch
 from patchgym.records import Task
 from patchgym.tasks.examples.files import buggy_files
-from patchgym.tasks.mining.statement import added_lines
+from patchgym.tasks.statement import added_lines
 
 SHORTEST_LINE = 20  # a shorter one turns up by chance
 

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from patchgym.patches import parse_patch
 from patchgym.records import Task
-from patchgym.tasks.mining.statement import added_lines
+from patchgym.tasks.statement import added_lines
 
 _WORD = re.compile(r"[A-Za-z_]\w*")
 _COMMENT = re.compile(r"(^|\s)(#|//) .*")

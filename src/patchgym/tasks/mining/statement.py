@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from patchgym.patches import parse_patch
 from patchgym.records import derive_seed
 from patchgym.tasks.asking import Ask
+from patchgym.tasks.statement import added_lines
 
 MOST_MESSAGES = 4
 LONGEST_PARAGRAPH = 800
@@ -50,12 +50,6 @@ async def rewrite(statement: str, repo: str, fix: bytes, ask: Ask) -> str:
     """The model is not shown the fix, but may guess or remember it. Empty if it wrote nothing."""
     prompt = _PROMPT.format(repo=repo, statement=statement)
     return without_fix(await ask(prompt, seed=derive_seed(prompt)), fix)
-
-
-def added_lines(patch: bytes) -> list[str]:
-    hunks = (hunk for file in parse_patch(patch) for hunk in file.hunks)
-    added = (line[1:] for hunk in hunks for line in hunk.lines if line.startswith(b"+"))
-    return [line.decode(errors="replace").strip() for line in added]
 
 
 def without_fix(text: str, fix: bytes, piece: re.Pattern[str] = _LINE) -> str:

@@ -36,7 +36,7 @@ async def validate(task: Task, files: Sequence[str], bench: Workbench) -> Valida
     after = await fixed(files=files)
     if files and after.ended == "finished" and not after.statuses and not after.broken:
         after = await fixed(files=(files := ()))
-    passing = _with_status(after, "passed")
+    passing = after.with_status("passed")
     if after.timed_out or not passing:
         return Skip("fails_after", _trouble(after))
     if endless := [test for test, failure in after.failures.items() if ENDLESS in failure]:
@@ -48,10 +48,10 @@ async def validate(task: Task, files: Sequence[str], bench: Workbench) -> Valida
         return Skip("endless", "before the fix, the tests run out of time")
     if not (failing := _failing(first, passing)):
         # If new tests fail with the fix too, the environment is the likely cause.
-        if after.broken or _with_status(after, "failed", "error"):
+        if after.broken or after.with_status("failed", "error"):
             return Skip("fails_after", _trouble(after))
         return Skip("passes_before")
-    passing &= _with_status(first, "passed")
+    passing &= first.with_status("passed")
 
     second = await observe(task, b"", only=sorted(failing))
     if second.timed_out:
@@ -78,15 +78,11 @@ def _planned(task: Task, **fields: object) -> Task:
     return task.model_copy(update={"tests": task.tests.model_copy(update=fields)})
 
 
-def _with_status(run: Observation, *statuses: str) -> set[str]:
-    return {test for test, status in run.statuses.items() if status in statuses}
-
-
 def _failing(run: Observation, among: set[str]) -> set[str]:
     """A test that is absent fails too, if something did not load or compile."""
-    failing = _with_status(run, "failed", "error")
+    failing = run.with_status("failed", "error")
     if run.broken or not run.statuses or run.ended == "crashed":
-        failing |= among - (run.statuses.keys() - _with_status(run, "not_run"))
+        failing |= among - (run.statuses.keys() - run.with_status("not_run"))
     return failing & among
 
 

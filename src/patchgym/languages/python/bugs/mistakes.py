@@ -5,27 +5,21 @@ import re
 from collections.abc import Iterator
 from itertools import pairwise
 
-from patchgym.languages.mutation import LINE_END, BugKind
+from patchgym.languages.mutation import LINE_END, BugKind, alternatives
 from patchgym.languages.python.bugs.names import Members, Parents, Variables, name_of, spelt_like
 from patchgym.languages.python.bugs.source import Edit, FunctionNode, Source, Span, last_line
 
-
-def _within_groups(groups: str) -> dict[str, list[str]]:
-    lists = [group.split() for group in groups.split(",")]
-    return {name: [each for each in names if each != name] for names in lists for name in names}
-
-
-_FUNCTIONS = _within_groups(
+_FUNCTIONS = alternatives(
     "min max, any all, int float round, str repr, list tuple set, sorted reversed, "
     "isinstance issubclass"
 )
-_METHODS = _within_groups(
+_METHODS = alternatives(
     "append extend, strip lstrip rstrip, startswith endswith, find rfind, index rindex, "
     "split rsplit, partition rpartition, lower upper, keys values items, get pop setdefault, "
     "match search fullmatch, floor ceil, copy deepcopy, remove discard, ljust rjust, "
     "union intersection, read readline, isdigit isalnum isalpha, popleft popitem"
 )
-_EXCEPTIONS = _within_groups(
+_EXCEPTIONS = alternatives(
     "ValueError TypeError, KeyError IndexError AttributeError, RuntimeError NotImplementedError"
 )
 # How many positional arguments these need. A further one is easy to forget.
