@@ -8,7 +8,7 @@ from benchmarks.growth.stand_ins import excerpt
 from patchgym.records import Location, Task, TestPlan
 from patchgym.tasks.selection import Selection
 from patchgym.tasks.store import TaskFile, write_tasks
-from patchgym.training.task_sampler import TaskSampler
+from patchgym.training.task_samplers.base import TaskSampler
 
 _TESTS = TestPlan(pass_to_pass=tuple(f"tests/test_parser.py::test_option[{n}]" for n in range(50)))
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from patchgym.training.display import format_training_time
     from patchgym.training.launch import train_recipe
     from patchgym.training.run import TrainResult
-    from patchgym.training.task_sampler import TaskSampler
+    from patchgym.training.task_samplers.base import TaskSampler
 
 __all__ = [
     "AgentProgram", "Algorithm", "BudgetSpent", "Call", "Episode", "FaultError", "Grade", "Grader",
@@ -37,7 +37,7 @@ __all__ = [
 
 # Searched in this order, so that a name costs no heavier import than its own.
 _HOMES = (
-    "errors", "settings", "records", "protocols", "learner.terms", "training.task_sampler",
+    "errors", "settings", "records", "protocols", "learner.terms", "training.task_samplers.base",
     "rollout.groups", "algorithms.base", "algorithms.grpo", "config.recipe",
     "config.training_config", "training.display", "config.machine", "training.launch", "api",
 )  # fmt: skip

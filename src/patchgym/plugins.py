@@ -84,8 +84,8 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
         "reward": "patchgym.algorithms.reward:RewardModelling",
     },
     "task_sampler": {
-        "shuffled": "patchgym.training.task_sampler:TaskSampler",
-        "adaptive": "patchgym.training.adaptive:Adaptive",
+        "shuffled": "patchgym.training.task_samplers.base:TaskSampler",
+        "adaptive": "patchgym.training.task_samplers.adaptive:Adaptive",
     },
 }
 

@@ -7,8 +7,8 @@ from support.training import prompt_recipe, puppet, run_cli, train_metrics
 from patchgym import InputError, Task, load_recipe, train_recipe
 from patchgym.runs.folder import RunFolder
 from patchgym.tasks.selection import Selection
-from patchgym.training.adaptive import Adaptive
-from patchgym.training.task_sampler import TaskSampler
+from patchgym.training.task_samplers.adaptive import Adaptive
+from patchgym.training.task_samplers.base import TaskSampler
 
 ADAPTIVE = {"task_sampler.name": "adaptive"}
 # Of the eight prompts, those on 0 and 1 get mixed rewards.

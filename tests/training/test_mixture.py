@@ -12,8 +12,8 @@ from patchgym.evaluation.verify import verify
 from patchgym.runs.folder import RunFolder
 from patchgym.tasks.selection import Selection
 from patchgym.training.export import export_run
-from patchgym.training.mixture import Mixture, join_sources
-from patchgym.training.task_sampler import TaskSampler
+from patchgym.training.task_samplers.base import TaskSampler
+from patchgym.training.task_samplers.mixture import Mixture, join_sources
 
 RIGHT = "amount += price"
 LETTERS = [{"name": f"{training.__file__}:letters"}]

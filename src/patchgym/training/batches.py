@@ -16,7 +16,7 @@ from patchgym.learner.terms import Row, Term
 from patchgym.records import Call, Message, Task
 from patchgym.rollout.groups import Group
 from patchgym.rollout.runner import Runner
-from patchgym.training.task_sampler import Draws
+from patchgym.training.task_samplers.base import Draws
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from patchgym.runs.folder import RunFolder
 from patchgym.tasks.kept import is_partial
 from patchgym.tasks.selection import Selection, only_for_sft
 from patchgym.tasks.store import TaskFile
-from patchgym.training.mixture import join_sources
 from patchgym.training.rows import describe_rows, write_rows
+from patchgym.training.task_samplers.mixture import join_sources
 
 log = logging.getLogger(__name__)
 

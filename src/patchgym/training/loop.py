@@ -17,9 +17,9 @@ from patchgym.rewards.scoring import TrainerState
 from patchgym.rollout.runner import Runner, Stopwatch
 from patchgym.training import held_out
 from patchgym.training.batches import Batch, BatchSource, Demonstrations, Rows
-from patchgym.training.mixture import reported_apart
 from patchgym.training.rollouts import AsyncRollouts, Rollouts
 from patchgym.training.run import Run
+from patchgym.training.task_samplers.mixture import reported_apart
 from patchgym.training.weight_sync import WeightSync
 
 

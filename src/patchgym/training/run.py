@@ -29,9 +29,9 @@ from patchgym.training.best import is_out_of_patience, kept_step
 from patchgym.training.checkpoints import State
 from patchgym.training.display import Display
 from patchgym.training.guidance import Guidance
-from patchgym.training.mixture import Mixture, reported_apart
 from patchgym.training.resume import record_changes
-from patchgym.training.task_sampler import Draws, TaskSampler
+from patchgym.training.task_samplers.base import Draws, TaskSampler
+from patchgym.training.task_samplers.mixture import Mixture, reported_apart
 
 log = logging.getLogger(__name__)
 

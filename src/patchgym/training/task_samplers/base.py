@@ -1,4 +1,4 @@
-"""Which task comes next."""
+"""What a task sampler is, and the default one."""
 
 import random
 from collections.abc import Sequence

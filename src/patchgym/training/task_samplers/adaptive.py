@@ -17,7 +17,7 @@ from patchgym.evaluation.summary import latest
 from patchgym.records import Task, derive_seed
 from patchgym.runs.folder import RunFolder
 from patchgym.tasks.selection import Selection
-from patchgym.training.task_sampler import TaskSampler
+from patchgym.training.task_samplers.base import TaskSampler
 
 log = logging.getLogger(__name__)
 

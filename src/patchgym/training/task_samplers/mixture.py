@@ -13,7 +13,7 @@ from patchgym.errors import InputError
 from patchgym.records import Task
 from patchgym.tasks.selection import Selection
 from patchgym.tasks.store import Entry, TaskFile, write_tasks
-from patchgym.training.task_sampler import TaskSampler
+from patchgym.training.task_samplers.base import TaskSampler
 
 log = logging.getLogger(__name__)
 
