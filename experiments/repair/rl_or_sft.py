@@ -3,13 +3,11 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 
 from commands import cpu_seconds, patchgym, sets
 from report import score, table, verdict
 
 from patchgym.concurrency import cores
-from patchgym.runs.folder import RunFolder
 
 ATTEMPTS = 4
 RL = {
@@ -50,9 +48,12 @@ class Comparison:
 
     def sft_steps(self) -> int:
         """As many as fit into GRPO's time. The report has the time that they then took."""
-        pilot = RunFolder(self._more_sft("pilot", 0, _PILOT_STEPS))
-        each = median(row["values"]["seconds"] for row in pilot.metric_rows())
-        return round(max(cpu_seconds(self.out / f"grpo-{seed}") for seed in (0, 1)) / each)
+        one, more = (
+            cpu_seconds(self._more_sft(f"pilot-{steps}", 0, steps))
+            for steps in (1, 1 + _PILOT_STEPS)
+        )
+        budget = max(cpu_seconds(self.out / f"grpo-{seed}") for seed in (0, 1))
+        return 1 + round((budget - one) * _PILOT_STEPS / (more - one))
 
     def evaluate(self, name: str, model: str | Path) -> None:
         """Without ranking, so that every attempt is the policy's own, after the tests' feedback."""

@@ -132,6 +132,13 @@ async def test_naturalness_reorders_the_shortlist_and_no_more(task, shortlist):
     assert outcome.grade.resolved == (shortlist > 1)
 
 
+@pytest.mark.parametrize("given", [{}, {"naturalness": 1}])
+async def test_ranking_that_was_asked_for_and_cannot_run_is_told_once(task, given, caplog):
+    async with playing([WRONG], tries=1, **given) as (runner, actor):
+        await play_attempts(runner, actor, Job(task, "e", 0, 0), Attempts(2))
+    assert caplog.text.count("not ranked") == len(given)
+
+
 async def test_a_training_episode_tests_only_what_was_sampled(task):
     outcome = await play(task, [WRONG], sampler=Scoring, tries=1)
     assert not outcome.grade.resolved and len(outcome.episode.calls) == 1

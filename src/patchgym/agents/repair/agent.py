@@ -1,6 +1,7 @@
 """An agent that a small model can learn: see the failure and the suspects, edit, test, go on."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 
 from pydantic import Field
@@ -17,6 +18,8 @@ from patchgym.chat.messages import assistant
 from patchgym.languages.registry import language_of
 from patchgym.protocols import Model, Sandbox
 from patchgym.records import Message, Task, Try, derive_seed
+
+log = logging.getLogger(__name__)
 
 _MOST_PAGES = 3
 _WRONG_TRIES = 8
@@ -38,6 +41,9 @@ class RepairAgent:
     def __init__(self, settings: Settings | None = None) -> None:
         self.settings = settings or self.Settings()
         self.diagnoses = Diagnoses()
+        self._asked_to_rank = bool(
+            self.settings.model_fields_set & RankingSettings.model_fields.keys()
+        )
 
     async def __call__(self, task: Task, sandbox: Sandbox, model: Model) -> None:
         """Without ranking, so that a reward is earned by the tokens that are trained on."""
@@ -45,6 +51,9 @@ class RepairAgent:
 
     async def attempt(self, task: Task, sandbox: Sandbox, model: Model, attempts: Attempts) -> None:
         ranks = bool(self.settings.ranked) and model.can_score
+        if self._asked_to_rank and self.settings.ranked and not ranks:
+            self._asked_to_rank = False  # once is enough
+            log.warning("edits are not ranked: only the embedded sampler can, and not under Ray")
         await self._play(task, sandbox, model, attempts, ranks=ranks)
 
     async def _play(
