@@ -13,8 +13,12 @@ ATTEMPTS = 4
 RL = {
     "grpo-0": {"seed": 0},
     "grpo-1": {"seed": 1},
-    "maxrl-adaptive-0": {"seed": 0, "algorithm": "maxrl", "task_sampler.name": "adaptive"},
-    "guided-0": {"seed": 0, "guidance.sft_weight": 1.0},
+    "remedies-0": {
+        "seed": 0,
+        "algorithm": "maxrl",
+        "task_sampler.name": "adaptive",
+        "guidance.sft_weight": 1.0,
+    },
 }
 MORE_SFT = {"model.threads": 1, "optimizer.learning_rate": 3e-4, "optimizer.warmup_steps": 5}
 _PILOT_STEPS = 8

@@ -45,12 +45,12 @@ def rows(shared_data):
     }
 
 
-def patchgym(*arguments, command=(), status=0):
+def patchgym(*arguments, command=()):
     table = services.open_place("docker").table
     settings = [f"--set=sandbox.{key}={json.dumps(value)}" for key, value in table.items()]
     argv = [sys.executable, "-m", "patchgym", *arguments, *settings, *command]
     result = subprocess.run(argv, capture_output=True, text=True, timeout=1200)
-    assert result.returncode == status, result.stdout + result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
@@ -61,8 +61,8 @@ def imported(dataset, *options):
     return out
 
 
-def checked(tasks, status=0):
-    return json.loads(patchgym("tasks", "check", tasks, "--json", status=status))
+def checked(tasks):
+    return json.loads(patchgym("tasks", "check", tasks, "--json"))
 
 
 def seen_by_agent(tasks, task_id, script):
@@ -94,9 +94,7 @@ def test_a_swesmith_image(rows, tmp_path):
     tasks = imported(write_rows(tmp_path / "rows.jsonl", chosen), "--state-from-tests")
     assert "tests fail" in TaskFile(tasks).get(IN_COMPOUNDS).statement
 
-    report = checked(tasks, status=1)
-    assert (report["valid"], report["reasons"]) == (2, {"setup_fault": 1})
-    assert f"no branch {UNBUILT}" in report["invalid_tasks"][0]["detail"]
+    assert checked(tasks)["valid"] == 3  # the last has no branch, but its row holds the bug
 
     hidden = {test.partition("::")[0] for test in rows[IN_COMPOUNDS]["FAIL_TO_PASS"]}
     files = seen_by_agent(tasks, IN_COMPOUNDS, "git ls-files; find . -type f -printf '%P\n'")
