@@ -39,7 +39,7 @@ OWN = {
 )
 def test_the_estimate_is_near_a_measured_run(tmp_path, family, lora, dtype, recompute, monkeypatch):
     # Kernels without scratch of their own, whose size would depend on the processor.
-    monkeypatch.setattr("patchgym.models.attention.fastest_kernel", lambda: Fused)
+    monkeypatch.setattr("patchgym.models.attention.fastest_kernel", lambda key: Fused)
     monkeypatch.setattr("torch.backends.mkldnn.enabled", False)
     tiny_model(tmp_path, family, num_hidden_layers=4, **SIZES, **OWN.get(family, {}))
     model = tiny_settings(

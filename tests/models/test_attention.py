@@ -27,7 +27,7 @@ def test_a_forest_holds_each_prefix_once_and_each_token_sees_exactly_its_own(see
 @pytest.mark.parametrize(("seed", "longest"), list(enumerate([3, 20, 60, 130, 300, 700])))
 @pytest.mark.parametrize("kernel", [Fused, Tiled])
 def test_attention_by_segments_equals_a_dense_mask(seed, longest, kernel, monkeypatch):
-    monkeypatch.setattr("patchgym.models.attention.fastest_kernel", lambda: kernel)
+    monkeypatch.setattr("patchgym.models.attention.fastest_kernel", lambda key: kernel)
     forest = random_forest(seed, longest)
     torch.manual_seed(seed)
     inputs = [torch.randn(1, heads, len(forest), 8, requires_grad=True) for heads in (4, 2, 2)]
@@ -46,7 +46,7 @@ def test_tiles_in_bfloat16_are_as_near_the_truth_as_the_fused_kernel(monkeypatch
     *inputs, grad = (3 * torch.randn(1, n, len(forest), 16).bfloat16() for n in (4, 2, 2, 4))
 
     def results(kernel, dtype):
-        monkeypatch.setattr("patchgym.models.attention.fastest_kernel", lambda: kernel)
+        monkeypatch.setattr("patchgym.models.attention.fastest_kernel", lambda key: kernel)
         forest.plans.clear()
         given = [each.to(dtype).detach().requires_grad_() for each in inputs]
         out = by_segments(*given, forest, 0.3)

@@ -84,7 +84,8 @@ class _SegmentAttention(torch.autograd.Function):
         totals = torch.empty(1, tokens, heads).transpose(1, 2)  # log-sum-exp of the scores so far
         for block in reversed(blocks):  # descendants first
             start, stop, end, _ = block
-            part, total = fastest_kernel().forward(block.inputs(query, key, value, scale))
+            inputs = block.inputs(query, key, value, scale)
+            part, total = fastest_kernel(inputs[1]).forward(inputs)
             own = stop - start
             out[:, :, start:stop], totals[:, :, start:stop] = part[:, :, :own], total[:, :, :own]
             if end > stop:
@@ -106,8 +107,9 @@ class _SegmentAttention(torch.autograd.Function):
         # Given the joined output and total, the kernel returns exactly this block's share.
         for block in ctx.blocks:
             keys, queries = slice(block.start, block.stop), slice(block.start, block.end)
-            share, d_key[:, :, keys], d_value[:, :, keys] = fastest_kernel().backward(
-                block.inputs(query, key, value, ctx.scale),
+            inputs = block.inputs(query, key, value, ctx.scale)
+            share, d_key[:, :, keys], d_value[:, :, keys] = fastest_kernel(inputs[1]).backward(
+                inputs,
                 *(each[:, :, queries] for each in (grad, out, totals)),
             )
             d_query[:, :, queries].add_(share)

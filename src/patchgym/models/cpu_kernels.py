@@ -14,6 +14,7 @@ from patchgym.models.linear import HAS_ONEDNN, project
 
 _TILE = 128  # query tokens at a time, so that their scores stay in the cache
 _MAX_THREADS_FOR_TILES = 8  # a tile is too little work for more
+_FEWEST_KEYS = {torch.bfloat16: 48, torch.float32: 220}  # with fewer, the fused kernel wins
 _LOG2_E = math.log2(math.e)  # exp2 is three times as fast as exp
 
 Inputs = tuple[Tensor, Tensor, Tensor, Tensor | None, float]  # query, key, value, mask, scale
@@ -86,8 +87,10 @@ class Tiled:
         return _by_head(d_queries, query) * scale, d_keys[None] * scale, d_values[None]
 
 
-def fastest_kernel() -> type[Fused] | type[Tiled]:
+def fastest_kernel(key: Tensor) -> type[Fused] | type[Tiled]:
     """The fused kernel multiplies through MKL, which has half the speed on AMD with AVX-512."""
+    if key.shape[2] < _FEWEST_KEYS.get(key.dtype, math.inf):
+        return Fused
     is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
     mkl_is_slow = is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
     suits_tiles = mkl_is_slow and HAS_ONEDNN and torch.get_num_threads() <= _MAX_THREADS_FOR_TILES
