@@ -296,7 +296,8 @@ async def test_a_server_teaches_as_the_same_model_does_here(llama, tmp_path, mon
     (other / "tokenizer.json").write_text(
         (other / "tokenizer.json").read_text().replace("<|im_start|>", "<|begin|>")
     )
-    async with owned(llama) as sampler:
+    # With LoRA enabled, vLLM's CPU build crashes on a prompt's log-probs.
+    async with owned(tiny_settings(llama.name, lora={"enabled": False})) as sampler:
         url, scores = sampler.replicas[0].url, []
         for teacher in (url, llama.name):
             with open_teacher(teacher, llama, LearnerSettings()) as score:
