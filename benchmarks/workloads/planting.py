@@ -34,6 +34,8 @@ def release(bench: Bench) -> Result:
     (folder := bench.path("release")).mkdir()
     archive = subprocess.check_output(["git", "archive", RELEASE, "src"])
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", folder / "src"]
+    subprocess.run([*pip, "libcst"], check=True)  # which only that release needs
     variables = {"PYTHONPATH": str(folder / "src"), "PATCHGYM_CACHE": str(folder / "cache")}
     return _make(bench, "release", variables)
 

@@ -87,6 +87,15 @@ def test_one_early_slip_among_many_calls_is_not_the_cause(calls, cause):
     assert (failed.cause, failed.causes) == (cause, ["unparsed"])
 
 
+@pytest.mark.parametrize(("all_failed", "words"), [(0.5, "4 all failed"), (1, "temperature")])
+def test_graded_rewards_that_never_pass_are_not_called_too_hard(tmp_path, all_failed, words):
+    with start(tmp_path) as run:
+        diagnosis = Diagnosis(run)
+    step = {"groups": 8, "mixed_groups": 4, "cut_off_share": 0, "entropy": 1}
+    diagnosis.steps.append(step | {"all_passed_share": 0, "all_failed_share": all_failed})
+    assert words in diagnosis.of_steps()["flat"]
+
+
 def score(resolved, graded=30):
     rate = resolved / graded
     return {"resolved": resolved, "graded": graded, "faults": 0, "score": rate, "reward": rate}

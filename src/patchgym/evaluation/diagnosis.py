@@ -99,10 +99,13 @@ class Diagnosis:
             return None
         passed, failed = (_groups_that(kind, recent) for kind in ("passed", "failed"))
         adapt = '. Or set task_sampler.name = "adaptive", which draws the tasks with mixed rewards'
+        why = f": {passed} all passed and {failed} all failed. "
+        why += self._remedy(too_easy=passed > failed)
+        if passed + failed > flat:  # graded rewards vary also where no episode passes
+            why = ". Raise sampling.temperature or train.group_size"
         return (
-            f"{flat:.0f} of the last {groups:.0f} groups had equal rewards, and so taught nothing: "
-            f"{passed} all passed and {failed} all failed. "
-            f"{self._remedy(too_easy=passed > failed)}{'' if self._adapts else adapt}"
+            f"{flat:.0f} of the last {groups:.0f} groups had equal rewards, and so taught nothing"
+            f"{why}{'' if self._adapts else adapt}"
         )
 
     def _entropy(self) -> str | None:
