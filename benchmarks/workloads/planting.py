@@ -45,6 +45,7 @@ def mutmut(bench: Bench, tree: Path) -> float:
     from benchmarks.installs import python_with
 
     folder = shutil.copytree(tree, bench.path("mutmut"))
+    (folder / "toolz/tests/test_package.py").unlink()  # it asks for the installed version
     (folder / "setup.cfg").write_text(_MUTMUT)
     command = [python_with("mutmut==3.3.1"), "-c", "from mutmut.__main__ import cli; cli()", "run"]
     printed = subprocess.run(command, cwd=folder, capture_output=True, text=True)
