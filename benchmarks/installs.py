@@ -9,12 +9,14 @@ from tests.support.vllm_server import vllm_python
 __all__ = ["python_with", "vllm_python"]
 
 
-def python_with(requirement: str) -> Path:
+def python_with(*requirements: str) -> Path:
     from patchgym.environments.cache import cached
 
     def install(folder: Path) -> None:
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
         pip = [sys.executable, "-m", "pip", "--python", str(folder / "bin" / "python")]
-        subprocess.run([*pip, "install", "--quiet", requirement], check=True)
+        subprocess.run([*pip, "install", "--quiet", *requirements], check=True)
 
-    return cached("benchmarks", requirement.replace("==", "-"), install) / "bin" / "python"
+    return (
+        cached("benchmarks", "+".join(requirements).replace("==", "-"), install) / "bin" / "python"
+    )

@@ -12,7 +12,11 @@ from benchmarks.side import Bench, Result, now
 
 SOURCE, TASKS, RELEASE = "pypi:toolz==1.2.0", 40, "851f6fe"
 KINDS = ("operator", "comparison", "inverted_condition")  # that both have
-_MUTMUT = "[mutmut]\npaths_to_mutate=toolz/dicttoolz.py\ntests_dir=toolz/tests/\nalso_copy=toolz/\n"
+_MUTMUT = """\
+[mutmut]
+paths_to_mutate=toolz/dicttoolz.py
+tests_dir=toolz/tests/
+"""
 
 
 def _make(bench: Bench, name: str, variables: dict[str, str]) -> Result:
@@ -46,8 +50,11 @@ def mutmut(bench: Bench, tree: Path) -> float:
 
     folder = shutil.copytree(tree, bench.path("mutmut"))
     (folder / "toolz/tests/test_package.py").unlink()  # it asks for the installed version
+    shutil.copytree(folder, folder / "mutants")  # it would copy only the file that it mutates
+    (folder / "mutants/toolz/dicttoolz.py").unlink()
     (folder / "setup.cfg").write_text(_MUTMUT)
-    command = [python_with("mutmut==3.3.1"), "-c", "from mutmut.__main__ import cli; cli()", "run"]
+    python = python_with("mutmut==3.3.1", "pytest==8.3.4")  # it reads a later pytest wrongly
+    command = [python, "-c", "from mutmut.__main__ import cli; cli()", "run"]
     printed = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if not (rate := re.search(r"([\d.]+) mutations/second", printed.stdout)):
         from benchmarks.compare import BenchError
