@@ -27,7 +27,6 @@ def test_the_failure_comes_first():
     ("text", "secret"),
     [
         ("<Job object at 0x7f3a2c1d9e50>", "7f3a"),
-        ("<shop.Job obj...7f3a2c1d9e50>", "7f3a"),
         ("no file '/home/me/.cache/a.txt'", "cache"),
         (f"late: {datetime.date.today()}", "-"),
         (f"late: datetime.datetime({datetime.date.today().year}, 1, 2, 6, 20)", "6, 20"),

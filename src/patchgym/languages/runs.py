@@ -20,8 +20,12 @@ _TELLS_OF_A_KILL = re.compile(
     r"(?m)(^|\d )(Killed|Terminated)\b|signal: (killed|terminated)"
     r"|died with <Signals.SIG(KILL|TERM)|(status|code)\W{1,3}(-9|-15|137|143)\b"
 )
+_CUT = r"(\.\.\.|\[\d+ chars\])"  # where pytest or unittest shortened a value
 _UNSTABLE = [
+    (rf"\b0x[0-9a-f]+{_CUT}", "0x..."),
+    (rf"{_CUT}x?[0-9a-f]+>", "...>"),
     (r"\b0x[0-9a-fA-F]{6,}\b", "0x..."),
+    (r"(?m)(at 0x\.\.\..*)\n *\?[ ^+-]*$", r"\1"),  # a diff's marks under the digits
     (r"\bid='\d+'", "id='...'"),
     (r"(/var)?/tmp/[^\s'\",)]*", "<tmp>"),
     (r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\.\d+)?", "<time>"),

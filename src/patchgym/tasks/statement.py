@@ -24,7 +24,7 @@ _SCRUBBED = [
         (r"^\s*(File \".*\", line \d+.*(\n {4}.*)*|Traceback \(most.*|Use -v+ to .*)$", ""),
         (r"^\s*(\+\s+(where|and) .*|\?[ ^+-]*|\.\.\.Full output truncated.*)$", ""),
         (r"[\w./-]+\.py\b(:\d+)?|(?<![\w./])/(home|root|usr|opt)/[\w./@+-]+", "<path>"),
-        (r" at 0x[0-9a-f.]*|(?<=\.\.\.)[0-9a-fx]+(?=>)", ""),
+        (r" at 0x[0-9a-f.]*", ""),
         (rf"\b{_YEAR}-\d\d-\d\d|(?<=\(){_YEAR}(, \d+){{2,6}}", "<now>"),
     ]
 ]
