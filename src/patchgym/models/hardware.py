@@ -71,6 +71,12 @@ def without_denormals() -> Iterator[None]:
         concurrency.release_math_threads()
 
 
+def return_freed_memory() -> None:
+    """To the system. Using it again then costs page faults, so this is not for every step."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def free_gpu_bytes(device: torch.device) -> int:
     """With what torch's allocator keeps for reuse."""
     kept = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

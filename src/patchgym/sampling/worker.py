@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from patchgym.errors import FaultError, describe
 from patchgym.models.families import family_of
 from patchgym.models.fused import fuse
+from patchgym.models.hardware import return_freed_memory
 from patchgym.models.loading import load_text_model
 from patchgym.models.locating import locate_model
 from patchgym.models.settings import ModelSettings
@@ -51,6 +52,7 @@ class Worker:
         self.shares_prefixes = family.shares_prefixes
         kinds = self._kinds = family.layer_kinds(model.config)
         self._served = ServedModel(model, pack=self.shares_prefixes)
+        return_freed_memory()  # the weights as they were before packing
         if not self.shares_prefixes:
             kind = model.config.model_type
             logger.warning("%s models are sampled a call at a time, which is slow", kind)
@@ -111,8 +113,10 @@ class Worker:
             self._base.forget()
 
     def rest(self) -> None:
-        self._base = None
         self.forget()
+        if self._base:
+            self._base = None
+            return_freed_memory()
         torch.cuda.empty_cache()
 
     @torch.no_grad()
@@ -125,7 +129,8 @@ class Worker:
 
     def unload(self) -> None:
         self.rest()
-        self._served.model = None
+        self._served.unload()
+        return_freed_memory()
 
 
 class PackedLinear(nn.Module):
@@ -180,3 +185,7 @@ class ServedModel:
                 plain[name].copy_(tensor)
             for layer in self._packed[name]:
                 layer.pack(tensor.to("cpu", dtype))
+
+    def unload(self) -> None:
+        self.model = None
+        self._packed.clear()
