@@ -18,14 +18,19 @@ def patchgym(out: Path, *arguments: object) -> None:
         process = subprocess.Popen(command, stdout=file, stderr=file)
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
-    with Path(f"{out}.cpu_seconds").open("a") as account:
-        print(round(usage.ru_utime + usage.ru_stime), file=account)
     if process.returncode:
-        sys.exit(f"{out} was not made; see the end of {log}")
+        last = Path(log).read_text(errors="replace").strip().rpartition("\n")[2]
+        sys.exit(f"{out} was not made. {log} ends with:\n{last}")
+    _account(out).write_text(str(round(usage.ru_utime + usage.ru_stime)))
 
 
 def cpu_seconds(out: Path) -> int:
-    return sum(map(int, Path(f"{out}.cpu_seconds").read_text().split()))
+    """Of the command that finished `out`, or 0 if none has."""
+    return int(_account(out).read_text()) if _account(out).exists() else 0
+
+
+def _account(out: Path) -> Path:
+    return Path(f"{out}.cpu_seconds")
 
 
 def sets(values: Mapping[str, object]) -> list[str]:

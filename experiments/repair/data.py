@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -81,10 +82,16 @@ def plant_in_projects(out: Path) -> list[Path]:
 
 
 def is_trained_on(clone: Path) -> bool:
-    """By the folder's name, which is a guess."""
+    """By the folder's name, and by those in the files that describe the package."""
+    files = (clone / name for name in ("pyproject.toml", "setup.cfg", "setup.py"))
+    text = "\n".join(file.read_text(errors="replace") for file in files if file.is_file())
+    names = [clone.resolve().name, *re.findall(r"\bname *= *[\"']?([\w.-]+)", text)]
     pins = (pin for group in ("algorithmic", "general", "releases") for pin in PROJECTS[group])
-    names = {pin.partition("==")[0].removeprefix("python-") for pin in pins}
-    return clone.resolve().name.lower().removeprefix("python-") in names
+    return not {_bare(pin.partition("==")[0]) for pin in pins}.isdisjoint(map(_bare, names))
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"^python|[-_.]", "", name.lower())
 
 
 def mine(out: Path, histories: list[Path]) -> list[Path]:
@@ -101,10 +108,14 @@ def _once(file: Path, *arguments: object) -> Path:
     return file
 
 
+def training_programs(mbpp: Path) -> dict[int, str]:
+    """By their ids, and in one style."""
+    rows = map(json.loads, mbpp.read_text().splitlines()[HELD_OUT_PROGRAMS:])
+    return {row["task_id"]: ast.unparse(ast.parse(row["code"])) for row in rows}
+
+
 def _programs(out: Path, mbpp: Path) -> Path:
-    """A tree of the programs that are trained on, in one style."""
     (tree := out / "programs").mkdir(parents=True, exist_ok=True)
-    for row in map(json.loads, mbpp.read_text().splitlines()[HELD_OUT_PROGRAMS:]):
-        code = ast.unparse(ast.parse(row["code"]))
-        (tree / f"program_{row['task_id']}.py").write_text(f"{code}\n")
+    for number, code in training_programs(mbpp).items():
+        (tree / f"program_{number}.py").write_text(f"{code}\n")
     return tree

@@ -35,10 +35,10 @@ class Source(NamedTuple):
 
 
 class Copies:
-    """Finds near copies of a benchmark's programs, however their variables are named."""
+    """Finds near copies of these programs, however their variables are named."""
 
-    def __init__(self, benchmark: Iterable[Task]) -> None:
-        self._programs = [_shingles(_fixed_code(task, task.files)) for task in benchmark]
+    def __init__(self, programs: Iterable[str]) -> None:
+        self._programs = list(map(_shingles, programs))
 
     def has(self, code: str) -> bool:
         own = _shingles(code)
@@ -80,6 +80,15 @@ def quick(kinds: Container[str]) -> Choice:
         return task.model_copy(update={"tests": tests}) if task.bug_kind in kinds else None
 
     return choose
+
+
+def unlike(copies: Copies, choice: Choice) -> Choice:
+    return lambda task: None if copies.has(program_of(task)) else choice(task)
+
+
+def program_of(task: Task) -> str:
+    """The file that holds its bug, repaired."""
+    return _fixed_code(task, buggy_files(task))
 
 
 def _chosen(tasks: Iterable[Task], choice: Choice | None) -> Iterable[Task]:

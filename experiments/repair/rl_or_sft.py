@@ -1,5 +1,6 @@
 """Gives RL and more SFT the same processor time, from one checkpoint, and compares them."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -84,7 +85,9 @@ class Comparison:
         return self._train(name, "sft.toml", MORE_SFT | values)
 
     def _train(self, name: str, recipe: str, values: dict[str, object]) -> Path:
-        if not ((run := self.out / name) / "model").exists():
+        """A run that was stopped starts again, since its time is what is compared."""
+        if not cpu_seconds(run := self.out / name):
+            shutil.rmtree(run, ignore_errors=True)
             own = sets({"model.name": self.start} | values)
-            patchgym(run, "train", Path(__file__).with_name(recipe), "--resume", *own)
+            patchgym(run, "train", Path(__file__).with_name(recipe), *own)
         return run

@@ -5,11 +5,13 @@ Whatever has been made is kept, so the same command resumes, and an edited recip
 
 import argparse
 import logging
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import data
 from commands import patchgym, sets
-from lessons import Copies, Source, join, join_lessons, quick
+from lessons import Copies, Source, join, join_lessons, program_of, quick, unlike
 from report import report
 from rl_or_sft import Comparison
 from tool_agent import train_tool_agent
@@ -32,12 +34,14 @@ UNTRAINED = {
 }  # fmt: skip
 ATTEMPTS = {"humanevalfix": 16, "planted": 4, "mined": 4}
 STAGES = (*ATTEMPTS, "rl", "tool")
+MBPP, HUMANEVAL, SWE_SMITH = "mbpp.jsonl", "humanevalpack-python.jsonl", "swesmith-shard.parquet"
+NEEDS = {"humanevalfix": [HUMANEVAL], "rl": [MBPP, HUMANEVAL], "tool": [SWE_SMITH]}
 
 
 def train(out: Path, public: Path) -> Path:
     if not ((run := out / "sft") / "model").exists():
-        data.make_examples(out / "examples", public / "mbpp.jsonl")
-        data.make_mbpp_tasks(out / "tasks", public / "mbpp.jsonl", "sft")
+        data.make_examples(out / "examples", public / MBPP)
+        data.make_mbpp_tasks(out / "tasks", public / MBPP, "sft")
         sources = [Source(sorted(out.glob(pattern)), most) for pattern, most in LESSONS.items()]
         join_lessons(lessons := out / "lessons.jsonl", sources, copies_of(out, public))
         recipe = Path(__file__).with_name("sft.toml")
@@ -46,12 +50,12 @@ def train(out: Path, public: Path) -> Path:
 
 
 def copies_of(out: Path, public: Path) -> Copies:
-    return Copies(TaskFile(make_tasks("humanevalfix", out, public, [])))
+    return Copies(map(program_of, TaskFile(make_tasks("humanevalfix", out, public, []))))
 
 
 def comparison(out: Path, public: Path, model: str | Path) -> Comparison:
     """On small bugs in MBPP's programs. With all kinds, nearly every group fails whole."""
-    mbpp, copies, own = public / "mbpp.jsonl", copies_of(out, public), out / "rl"
+    mbpp, copies, own = public / MBPP, copies_of(out, public), out / "rl"
     held_out, tested = (data.make_mbpp_tasks(out / "tasks", mbpp, at) for at in ("held_out", "rl"))
     data.make_examples(out / "examples", mbpp, only="mbpp")
     pattern = "examples/mbpp/*.jsonl"
@@ -61,18 +65,22 @@ def comparison(out: Path, public: Path, model: str | Path) -> Comparison:
     files = [own / f"{name}.jsonl" for name in ("tested", "lessons", "held_out")]
     join_lessons(files[0], [Source([tested], 400)], copies, small)
     join_lessons(files[1], [Source([tested], 400), unseen], copies, small)
-    join(files[2], [held_out], small)
+    trained_on = Copies(data.training_programs(mbpp).values())  # MBPP repeats itself
+    join(files[2], [held_out], unlike(trained_on, small))
     return Comparison(own, model, *files)
 
 
 def make_tasks(test: str, out: Path, public: Path, histories: list[Path]) -> Path:
-    if not (file := out / f"{test}.jsonl").exists():
+    file = out / f"{test}.jsonl"
+    if test == "mined":
+        join(file, parts := data.mine(out / "tasks" / test, histories))
+        if {task.id for part in parts for task in TaskFile(part)} != {t.id for t in TaskFile(file)}:
+            sys.exit(f"{file} holds other fixes; give the same --history, or another --out")
+    elif not file.exists():
         if test == "humanevalfix":
-            patchgym(file, "tasks", "import", public / "humanevalpack-python.jsonl")
-        elif test == "planted":
-            join(file, data.plant_in_projects(out / "tasks" / test))
+            patchgym(file, "tasks", "import", public / HUMANEVAL)
         else:
-            join(file, data.mine(out / "tasks" / test, histories))
+            join(file, data.plant_in_projects(out / "tasks" / test))
     return file
 
 
@@ -87,23 +95,40 @@ def score(tasks: Path, model: str | Path, out: Path, attempts: int) -> None:
         patchgym(out / name, "eval", tasks, *flags, *told)
 
 
+def objections(given: argparse.Namespace, stages: list[str]) -> Iterator[str]:
+    """All are found at the start, and not hours into the run."""
+    needed = [name for stage in stages for name in NEEDS.get(stage, ())]
+    if not given.model and set(stages) != {"tool"}:
+        needed += [MBPP, HUMANEVAL]
+    for name in dict.fromkeys(needed):
+        if not (given.data / name).is_file():
+            yield f"there is no {given.data / name}; docs/result.md says where it is from"
+    if given.model and given.model != "bundled" and not Path(given.model).is_dir():
+        yield f"--model {given.model} is no folder; name a run, an export or `bundled`"
+    if ("mined" in stages) != bool(given.history):
+        yield "--history and the stage `mined` need each other"
+    for clone in given.history or ():
+        if not (clone / ".git").exists():
+            yield f"--history {clone} is no git clone; name the root of one"
+        elif data.is_trained_on(clone):
+            yield f"{clone} is trained on, and its releases hold its fixes; name another"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of the public datasets")
-    parser.add_argument("--out", type=Path, default=Path("runs/repair"))
+    parser.add_argument("--out", type=Path, help="runs/repair, or with --model runs/scores")
     parser.add_argument("--model", help="score this model, such as bundled, and train none")
     parser.add_argument("--only", action="append", choices=STAGES, help="run only these stages")
     parser.add_argument("--history", action="append", type=Path, help="a clone to mine fixes from")
     given = parser.parse_args()
     stages = given.only or [stage for stage in STAGES if stage != "mined" or given.history]
-    if ("mined" in stages) != bool(given.history):
-        parser.error("--history and the stage `mined` need each other")
-    if seen := [clone for clone in given.history or () if data.is_trained_on(clone)]:
-        parser.error(f"{seen[0]} is trained on, and its releases hold its fixes; name another")
-    out = given.out.absolute()
+    if found := list(objections(given, stages)):
+        parser.error("\n".join(found))
+    out = (given.out or Path("runs", "scores" if given.model else "repair")).absolute()
     for stage in stages:
         if stage == "tool":
-            print(train_tool_agent(out / stage, given.data / "swesmith-shard.parquet"), flush=True)
+            print(train_tool_agent(out / stage, given.data / SWE_SMITH), flush=True)
             continue
         model = given.model or train(out, given.data)
         if stage == "rl":
