@@ -73,6 +73,11 @@ def test_it_says_when_no_test_fails_or_the_suite_cannot_start(tmp_path):
     assert done.returncode == 2 and "cannot start" in done.stderr and "nowhere" in done.stderr
 
 
+def test_a_syntax_error_is_named_by_its_own_file_and_line(tmp_path):
+    done = fix(shop(tmp_path, "\ndef total(prices)\n"))
+    assert done.returncode == 2 and f"({MODULE}, line 2)" in done.stderr
+
+
 @pytest.mark.full
 def test_two_bugs_are_fixed_together_or_chosen_by_their_tests(tmp_path):
     two = BUGGY.replace("amount += price", "amount -= price")

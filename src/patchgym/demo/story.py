@@ -92,7 +92,9 @@ def _fix_a_checkout(tasks: TaskFile, recipe: Recipe, out: Path) -> str:
     model = {"model": {"name": str(out), "device": "cpu", "dtype": recipe.model.dtype}}
     table = tables_for_attempts(model) | model | {"attempts": _FIX_ATTEMPTS}
     found = run_to_end(find_fix(Request(folder), BaselineSettings.check(table, "the demo")))
-    told = f"{folder} holds one of the held-out bugs. `patchgym fix {folder} --model {out}`"
+    which = "that the model repaired" if row["reason"] == "resolved" else "that the model missed"
+    command = f"patchgym fix {folder} --model {out} --attempts {_FIX_ATTEMPTS}"
+    told = f"{folder} holds a held-out bug {which}. `{command}`"
     if found.verdict != "fixed":
         return f"{told} found no patch in {found.attempts} attempts.\n"
     patch = found.patch().decode(errors="replace")

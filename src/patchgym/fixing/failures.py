@@ -87,7 +87,7 @@ async def observe(task: Task, bench: Workbench, **job: Any) -> Observation:
 
 async def _project(request: Request) -> tuple[Task, Path]:
     if not request.folder.is_dir():
-        raise InputError(f"there is no folder {request.folder}; name the root of a project")
+        raise InputError(f"{request.folder} is not a folder; name the root of a project")
     source, tree = await in_thread(fetch_source, str(request.folder.resolve()))
     language, plan = await in_thread(recognise, tree.path, source)
     refuse_python_settings(language, request.python, request.requirements)

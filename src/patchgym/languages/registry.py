@@ -59,7 +59,7 @@ def recognise(root: Path, source: str) -> tuple[str, TestPlan]:
     raise InputError(
         f"{source} has no tests that patchgym knows how to run: those of Python (pytest), Go, or "
         "JavaScript and TypeScript (node's runner, mocha, jest, vitest). Give the root of a source "
-        "that includes them. For any other, `tasks mine` takes --setup and --test-command"
+        "that includes them. Only `tasks mine` runs others, with --setup and --test-command"
     )
 
 

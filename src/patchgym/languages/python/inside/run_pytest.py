@@ -52,8 +52,12 @@ class Plugin:
 
     def pytest_collectreport(self, report: Any) -> None:
         if report.failed:
-            last = str(report.longrepr).strip().splitlines()[-1:]
-            self.referee.send("broken", id=report.nodeid, failure="".join(last).lstrip("E "))
+            text = str(report.longrepr).strip()
+            failure = "".join(text.splitlines()[-1:]).lstrip("E ")
+            place = re.search(r'(?m)^E +File "(.+)", (line \d+)$', text)  # of a syntax error
+            if place:
+                failure += " ({}, {})".format(*place.groups())
+            self.referee.send("broken", id=report.nodeid, failure=failure)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_collection_modifyitems(self, config: Any, items: List[Any]) -> Iterator[None]:
