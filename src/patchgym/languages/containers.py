@@ -34,7 +34,7 @@ _IMPORTED = (
     "tree-sitter", "tree-sitter-go", "tree-sitter-javascript", "tree-sitter-typescript",
 )  # fmt: skip
 _REPORT = "/opt/patchgym/report.json"
-_REFUSED = re.compile(r"(?s)<refused>(.*)</refused>")
+_REFUSED = re.compile(r"(?s)(?:.*<refused>)?(.*)</refused>")  # its start may be cut off
 # All images share the first layers. The last leaves no copy of the tree but the working one.
 _DOCKERFILE = """\
 FROM {base}
@@ -68,7 +68,7 @@ async def build_in_container(environment: Environment, sandboxes: Sandboxes) -> 
     try:
         image = await sandboxes.prepare_image(Environment(context=context))
     except FaultError as error:
-        if refused := _REFUSED.search(error.cause):
+        if refused := _REFUSED.match(error.cause):
             raise InputError(f"in the image {base}: {refused[1]}") from None
         raise
     async with sandboxes.lease(SandboxSpec(environment.workdir, image)) as sandbox:
@@ -97,16 +97,16 @@ def _context(environment: Environment, base: str) -> dict[str, bytes]:
 
 @cache
 def _own_archive() -> bytes:
-    return _archive(Path(patchgym.__file__).parent, "patchgym")
+    return _archive(Path(patchgym.__file__).parent, "patchgym", without="patchgym/bundled")
 
 
-def _archive(folder: Path, name: str) -> bytes:
+def _archive(folder: Path, name: str, without: str = "") -> bytes:
     """The same files give the same bytes, and so the same image."""
 
     def plain(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
         entry.mtime, entry.uid, entry.gid, entry.uname, entry.gname = 10**9, 0, 0, "", ""
         entry.mode = 0o755 if entry.mode & 0o100 else 0o644
-        return None if entry.name.endswith("/__pycache__") else entry
+        return None if entry.name.endswith("/__pycache__") or entry.name == without else entry
 
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w") as tar:
