@@ -103,6 +103,10 @@ class Syntax:
         """The bugs that only this language has."""
         raise NotImplementedError
 
+    def is_text(self, node: Node, function: Node) -> bool:
+        """Whether it is known to be a string."""
+        return "string" in node.type
+
     def is_sound(self, root: Node) -> bool:
         """Whether a changed file is likely to compile."""
         return not root.has_error
@@ -122,13 +126,13 @@ class Syntax:
 
     def _edits(self, node: Node, function: Node) -> Iterator[Edit]:
         assert node.parent
-        if node.type in _OPERATIONS and not self._joins_text(node):
+        if node.type in _OPERATIONS and not self._joins_text(node, function):
             for token in (child for child in node.children if not child.is_named):
                 yield from replaced("operator", token, _OPERATORS.get(token.type, ()))
                 yield from replaced("comparison", token, _COMPARISONS.get(token.type, ()))
         match node.type:
             case "binary_expression":
-                yield from self._of_binary(node)
+                yield from self._of_binary(node, function)
             case "unary_expression" if code(field(node, "operator")) == "!":
                 yield from replaced("inverted_condition", node, map(code, parts(node)))
             case "number" | "int_literal" if (digits := code(node)).isdecimal():
@@ -150,15 +154,15 @@ class Syntax:
         if node.parent.type in self.BLOCKS and len(parts(node.parent)) > 1:
             yield from self._removal(node)
 
-    def _joins_text(self, node: Node) -> bool:
+    def _joins_text(self, node: Node, function: Node) -> bool:
         is_sum = code(field(node, "operator")) in ("+", "+=")
-        return is_sum and any("string" in part.type for part in walk(node))
+        return is_sum and any(self.is_text(part, function) for part in walk(node))
 
-    def _of_binary(self, node: Node) -> Iterator[Edit]:
+    def _of_binary(self, node: Node, function: Node) -> Iterator[Edit]:
         left, right = parts(node)
         operator = code(field(node, "operator"))
         # A sum of numbers is the same either way.
-        if operator in _ORDER_MATTERS and (operator != "+" or self._joins_text(node)):
+        if operator in _ORDER_MATTERS and (operator != "+" or self._joins_text(node, function)):
             yield self.swapped("swapped_operands", left, right)
         kept = [code(side) for side in (left, right) if not code(side).isdecimal()]
         if operator in ("&&", "||", "??"):

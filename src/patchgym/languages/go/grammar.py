@@ -48,6 +48,13 @@ class GoSyntax(Syntax):
             return []
         return [name for name, kind in types.items() if kind == own and name != code(variable)]
 
+    def is_text(self, node: Node, function: Node) -> bool:
+        """A parameter counts as an operand, and not within one, as in `len(name) + 1`."""
+        types = _types_of_names(parts(field(function, "parameters")))
+        holder = node.parent.type if node.parent else ""
+        is_operand = holder in ("binary_expression", "expression_list")
+        return super().is_text(node, function) or (is_operand and types.get(code(node)) == "string")
+
     def own_edits(self, node: Node, function: Node) -> Iterator[Edit]:
         if node.type == "slice_expression":
             for bound in filter(None, (field(node, "start"), field(node, "end"))):
