@@ -78,7 +78,8 @@ class Chat:
             dialects.dialect_of(self.template) if settings.dialect == "auto" else settings.dialect
         )
         exchange = self.template and self.text([user("?"), assistant("\a")], reply=False)
-        found = self.codec.control.search(exchange.rpartition("\a")[2])
+        _, is_written, ending = exchange.rpartition("\a")  # a template for images may drop it
+        found = self.codec.control.search(ending) if is_written else None
         if not (found or tokenizer.eos_token):
             raise InputError("the chat template ends a reply with no token; set chat.template")
         self.end_of_turn: str = found[0] if found else tokenizer.eos_token
