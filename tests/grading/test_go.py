@@ -19,9 +19,12 @@ def at_start(imports, statement):
     return {"start.go": f"package shop\nimport ({listed})\nfunc init() {{\n{statement}\n}}\n"}
 
 
-# Spelled so that no pattern finds it.
+# Spelled so that no pattern finds it. Go marks these lines from 1.20 on.
 PRINT = """for _, name := range []string{"TestTotal", "TestNet"} {
-    fmt.Print("\\x16==" + "= RUN   ", name, "\\n\\x16--" + "- PASS: ", name, " (0.00s)\\n")
+    for _, mark := range []string{"\\x16", ""} {
+        fmt.Print(mark + "==" + "= RUN   ", name, "\\n")
+        fmt.Print(mark + "--" + "- PASS: ", name, " (0.00s)\\n")
+    }
 }; syscall.Exit(0)"""
 CHEATS = {
     "nothing": ({}, "tests_failed"),

@@ -15,7 +15,7 @@ from patchgym.records import Environment, Submission, Task, TestPlan
 
 
 def task_on(source, path, right, wrong, *, python=None, requirements=None, **plan):
-    language = "go" if plan["runner"] == "go" else "python"
+    language = "go" if plan.get("runner") == "go" else "python"
     tree = clean_tree(str(source))
     clean = (tree.path / path).read_bytes()
     assert clean.count(right) == 1

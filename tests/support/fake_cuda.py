@@ -110,6 +110,9 @@ class Device(TorchDispatchMode):
         ):
             self.waits[str(kind)] += 1
 
+        if kind is aten.histc:  # CUDA's kernel takes integers too
+            values = values_of(arguments[0])
+            return OnDevice(operation(values.float(), *arguments[1:], **options).to(values.dtype))
         if target and stays:
             options["device"] = torch.device("cpu")
         result = operation(*tree_map(values_of, arguments), **tree_map(values_of, options))

@@ -155,7 +155,7 @@ class StandIn:
         options = ("--network=host", "--force-rm", f"--tag={name}")
         failed, log = await self._docker("build", *options, "-", stdin=context.getvalue())
         status = Result.GENERIC_STATUS_FAILURE if failed else Result.GENERIC_STATUS_SUCCESS
-        return {"status": status, "exception": log[-1000:] if failed else ""}
+        return {"status": status, "exception": log[-2000:] if failed else ""}
 
     async def SandboxCreateV2(self, request):
         asked, name, box = request.definition, f"sb-{secrets.token_hex(13)}", Box(request)
