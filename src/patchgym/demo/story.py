@@ -72,8 +72,8 @@ async def _make_tasks() -> list[Task]:
 
 def _baseline(tasks: TaskFile, recipe: Recipe, out: Path) -> dict[str, Any]:
     log.info("scoring `search`, which uses no model, on the same held-out tasks")
-    table = {"agent": {"name": "search"}, "attempts": recipe.eval.attempts}
-    table["rollout"] = {"concurrency": recipe.rollout.concurrency}
+    rollout = {"concurrency": recipe.rollout.concurrency}
+    table = {"agent": {"name": "search"}, "attempts": recipe.eval.attempts, "rollout": rollout}
     run_to_end(run_baseline(tasks, BaselineSettings.check(table, "the demo"), out, resume=True))
     score = score_episodes(list(RunFolder(out).episodes(outcomes=False)))
     log.info("search: %s", describe_score(score))
