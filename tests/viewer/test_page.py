@@ -34,7 +34,8 @@ def page(browser):
     yield page
     notice = page.locator("#notice").inner_text()
     page.close()
-    assert not [error for error in errors if not re.search("net::ERR|410", str(error))]
+    lost = re.compile("net::ERR|410|Failed to fetch")  # a reload cuts requests off
+    assert not [error for error in errors if not lost.search(str(error))]
     assert not notice or "viewer has stopped" in notice
 
 
